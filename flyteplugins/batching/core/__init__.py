@@ -1,0 +1,1 @@
+"""Which records run next, and the two ways to drain them. Standard library only."""

@@ -1,0 +1,93 @@
+"""A request, and the entries that carry its records through the queue."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import time
+from collections.abc import Callable, Hashable, Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from .callers import current_caller
+from .traces import Trace, collectors
+
+NO_OPTIONS: Mapping[str, Any] = MappingProxyType({})
+
+
+class Request:
+    """One call of `submit`, `submit_batch`, `run` or `map`. Made on its caller's loop, where its results go."""
+
+    __slots__ = ("caller", "context", "exclusive", "loop", "made_at", "on_end", "on_text", "sender", "trace")
+
+    def __init__(self, exclusive: bool) -> None:
+        self.loop = loop = asyncio.get_running_loop()
+        self.sender: Hashable = asyncio.current_task(loop)
+        self.caller: Hashable = current_caller.get() or self.sender
+        self.context = contextvars.copy_context()
+        self.exclusive = exclusive
+        self.made_at = time.monotonic()
+        self.on_end: Callable[[Entry], None] | None = None
+        self.on_text: Callable[[str], None] | None = None
+        self.trace: Trace | None = None
+        if lists := collectors.get():
+            self.trace = Trace()
+            for seen in lists:
+                seen.append(self.trace)
+
+
+class Entry:
+    """One record on its way. Engines read `record`, `options`, `cost`, `streams` and `request`, and set nothing.
+
+    Once the entry is prepared, `record` is what preparing gave.
+    """
+
+    __slots__ = (
+        "block",
+        "cost",
+        "error",
+        "future",
+        "has_room",
+        "index",
+        "key",
+        "options",
+        "queued_at",
+        "record",
+        "request",
+        "result",
+    )
+
+    def __init__(
+        self,
+        request: Request,
+        record: Any,
+        cost: int,
+        key: Hashable = None,
+        options: Mapping[str, Any] = NO_OPTIONS,
+        index: int = 0,
+    ) -> None:
+        self.request = request
+        self.record = record
+        self.cost = cost
+        self.key = key
+        self.options = options
+        self.index = index
+        self.block: int | None = None
+        self.queued_at = 0.0
+        self.has_room = False
+        self.future: asyncio.Future[Any] | None = None
+        self.result: Any = None
+        self.error: BaseException | None = None
+
+    @property
+    def streams(self) -> bool:
+        """Whether its caller wants text as it is made."""
+        return self.request.on_text is not None
+
+
+class Prepared(NamedTuple):
+    """A record made ready to run. A `cost` of `None` leaves it to the batcher's estimate."""
+
+    record: Any
+    cost: int | None = None
+    truncated: bool = False

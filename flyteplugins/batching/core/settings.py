@@ -1,0 +1,62 @@
+"""A batcher's settings, checked once."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+Mode = Literal["batched", "serial"]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """On a continuous engine `max_batch_size` is the slots, and `target_batch_cost` the tokens in a step."""
+
+    target_batch_cost: int = 32_000
+    max_batch_size: int = 256
+    min_batch_size: int = 1
+    batch_timeout_s: float = 0.05
+    max_wait_s: float = 1.0
+    max_queue_size: int = 5_000
+    prefetch_batches: int = 2
+    default_cost: int = 1
+    max_batch_requests: int | None = None
+    mode: Mode = "batched"
+    isolate_failures: bool = False
+    call_timeout_s: float | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("target_batch_cost", "max_batch_size", "min_batch_size"):
+            self._check_count(name, least=1)
+        for name in ("max_queue_size", "prefetch_batches", "default_cost"):
+            self._check_count(name, least=0)
+        if self.max_batch_requests is not None:
+            self._check_count("max_batch_requests", least=1)
+        self._check_seconds("batch_timeout_s")
+        self._check_seconds("max_wait_s")
+        if self.call_timeout_s is not None:
+            self._check_seconds("call_timeout_s")
+            if self.call_timeout_s == 0:
+                raise ValueError("call_timeout_s=0 would fail every call; None means no limit")
+        if self.mode not in ("batched", "serial"):
+            raise ValueError(f"mode must be 'batched' or 'serial', not {self.mode!r}")
+        if not isinstance(self.isolate_failures, bool):
+            raise ValueError(f"isolate_failures must be True or False, not {self.isolate_failures!r}")
+        if self.min_batch_size > self.max_batch_size:
+            raise ValueError(f"min_batch_size ({self.min_batch_size}) is over max_batch_size ({self.max_batch_size})")
+
+    @property
+    def capacity(self) -> float:
+        """How many records may wait: the queue, the prefetched batches and the one being formed."""
+        if self.max_queue_size == 0:
+            return math.inf
+        return self.max_queue_size + (self.prefetch_batches + 1) * self.max_batch_size
+
+    def _check_count(self, name: str, least: int) -> None:
+        value = getattr(self, name)
+        if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+            raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+
+    def _check_seconds(self, name: str) -> None:
+        value = getattr(self, name)
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
+            raise ValueError(f"{name} must be a finite number of seconds, at least 0, not {value!r}")

@@ -1,0 +1,51 @@
+"""What every engine that runs a pretrained model has in common."""
+
+import os
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+from ..core.keys import by_value
+from .base import Engine
+from .functions import UserFunction, digest
+
+ModelSource = str | os.PathLike[str] | Callable[[], tuple[Any, Any]]
+"""A hub name, a folder, or a function that returns `(model, tokenizer)`."""
+
+
+class ModelEngine(Engine):
+    """`answers` holds a subclass's arguments that decide results, as plain values; `tuning` holds the rest."""
+
+    def __init__(
+        self,
+        model: ModelSource,
+        *,
+        revision: str | None,
+        dtype: object,
+        answers: Mapping[str, Any],
+        tuning: Mapping[str, Any],
+    ) -> None:
+        if isinstance(model, str | os.PathLike):
+            self.model: str | UserFunction = os.fspath(model)
+        elif callable(model) and not hasattr(model, "state_dict"):
+            self.model = UserFunction(model, "model")
+        else:
+            raise TypeError(
+                "model must be a hub name, a folder or a function that returns (model, tokenizer), "
+                f"not a {type(model).__name__}"
+            )
+        self.revision = revision
+        self.dtype = None if dtype is None else str(dtype).removeprefix("torch.")
+        self._answers = dict(sorted(answers.items()))
+        self._tuning = dict(tuning)
+
+    @property
+    def identity(self) -> Hashable:
+        model = self.model if isinstance(self.model, str) else self.model.identity
+        return type(self), model, self.revision, self.dtype, by_value(self._answers), by_value(self._tuning)
+
+    @property
+    def fingerprint(self) -> str:
+        model = self.model if isinstance(self.model, str) else self.model.source
+        # Arguments left at None stay out, so that adding one in a later release changes no fingerprint.
+        stated = {name: value for name, value in self._answers.items() if value is not None}
+        return digest(type(self).__name__, model, self.revision, self.dtype, stated)

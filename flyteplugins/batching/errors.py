@@ -1,0 +1,37 @@
+"""What can go wrong, sorted by whether trying again can help."""
+
+import contextlib
+from collections.abc import Iterator
+
+
+class BatchingError(Exception):
+    """The base of `RecordError` and `EngineError`."""
+
+
+class RecordError(BatchingError, ValueError):
+    """This input can never work. Flyte does not retry it."""
+
+
+class EngineError(BatchingError):
+    """The engine failed to load, died or can't be reached. Flyte retries it."""
+
+
+class CallTimeoutError(EngineError, TimeoutError):
+    """A call ran past `call_timeout_s`."""
+
+
+class BrokenProcessError(EngineError):
+    """Loading again can't help: only a new process can."""
+
+
+@contextlib.contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Turn a failed import of an optional dependency into an error that gives the install command."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"{error.name} is not installed. It comes with the {extra!r} extra of flyteplugins-batching: "
+            f"run `pip install '.[{extra}]'` in its checkout, or add [{extra}] to its wheel or git URL",
+            name=error.name,
+        ) from error

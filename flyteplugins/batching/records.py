@@ -1,0 +1,93 @@
+"""The records that engines take, and the results that they give."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar, overload
+
+from .errors import RecordError
+
+T = TypeVar("T")
+
+
+@dataclass  # not frozen, so that dataclasses which extend `flyte.extras.Prompt` can extend this one
+class Prompt:
+    """Raw text for a model, with no chat template."""
+
+    text: str
+
+    def estimate_tokens(self) -> int:
+        """About one token for every four characters."""
+        return len(self.text) // 4 + 1
+
+
+@dataclass(frozen=True)
+class Chat:
+    """One user message, or a list of `{"role": ..., "content": ...}`, for the model's chat template."""
+
+    messages: str | list[dict[str, str]]
+    system: str | None = None
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Asks an LLM how likely each option is to follow the prompt."""
+
+    prompt: str | Chat
+    options: list[str]
+
+
+@dataclass(frozen=True, init=False)
+class Row:
+    """A record with options of its own, which override those of its request."""
+
+    record: Any
+    options: Mapping[str, Any]
+
+    def __init__(self, record: Any, /, **options: Any) -> None:
+        object.__setattr__(self, "record", record)
+        object.__setattr__(self, "options", options)
+
+
+@dataclass(frozen=True)
+class Completion:
+    """What an LLM wrote. `finish_reason` is `"stop"` or `"length"`; `token_ids` has the end token, if one came."""
+
+    text: str
+    token_ids: list[int]
+    finish_reason: str
+    prompt_tokens: int
+
+    @overload
+    def parse(self, schema: type[T]) -> T: ...
+    @overload
+    def parse(self, schema: Mapping[str, Any]) -> Any: ...
+    def parse(self, schema: Any) -> Any:
+        """The text as an instance of a dataclass or pydantic model, or as plain data for a JSON Schema."""
+        if self.finish_reason == "length":
+            raise RecordError(f"the output was cut off after {len(self.token_ids):,} tokens; raise max_tokens")
+        try:
+            if isinstance(schema, Mapping):
+                return json.loads(self.text)
+            from pydantic import TypeAdapter
+
+            return TypeAdapter(schema).validate_json(self.text)
+        except ValueError as error:
+            raise RecordError(f"the output does not fit the schema: {error}") from error
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The likeliest option's text, and each option's summed log-probability, in order."""
+
+    best: str
+    logprobs: list[float]
+
+
+@dataclass(frozen=True)
+class Classification:
+    """The likeliest label, its score, and every label's score."""
+
+    label: str
+    score: float
+    scores: dict[str, float]
