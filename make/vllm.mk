@@ -1,0 +1,17 @@
+# The makers' vLLM has no CPU kernels, so its tests run on a CPU build of the same Python code, in an environment of
+# their own. That build needs torch's CPU wheel: from PIP_FIND_LINKS where that is set, else from PyTorch's index.
+VLLM_BIN := .venv-vllm/bin
+
+.PHONY: test-vllm bench-vllm
+
+test-vllm: .venv-vllm/.ready
+	$(VLLM_BIN)/pytest -m vllm tests/engines/vllm tests/engines/contract tests/examples/test_vllm_chat.py $(ARGS)
+
+bench-vllm: .venv-vllm/.ready
+	$(VLLM_BIN)/python -m benchmarks.vllm_engine $(ARGS)
+
+.venv-vllm/.ready: pyproject.toml make/vllm-requirements.txt make/vllm-excludes.txt | $(BIN)/uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-vllm
+	$(filter-out --compile-bytecode,$(INSTALL)) --python $(VLLM_BIN)/python $(if $(PIP_FIND_LINKS),,--torch-backend cpu) \
+		--excludes make/vllm-excludes.txt --requirements make/vllm-requirements.txt --editable '.[torch,flytekit]'
+	touch $@
