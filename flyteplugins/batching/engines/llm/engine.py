@@ -1,0 +1,46 @@
+"""The description of an LLM, whichever engine runs it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..model import ModelEngine, ModelSource
+from .options import Options, plain_options
+
+
+class LLMEngine(ModelEngine):
+    """Checks the arguments that both LLM engines take. `answers` and `tuning` hold a subclass's own."""
+
+    prepares = True
+    streams = True
+
+    def __init__(
+        self,
+        model: ModelSource,
+        *,
+        revision: str | None,
+        dtype: object,
+        memory_fraction: float | None,
+        max_model_len: int | None,
+        defaults: Mapping[str, Any] | None,
+        answers: Mapping[str, Any],
+        tuning: Mapping[str, Any],
+    ) -> None:
+        if memory_fraction is not None and not (isinstance(memory_fraction, int | float) and 0 < memory_fraction <= 1):
+            raise ValueError(f"memory_fraction must be above 0 and at most 1, not {memory_fraction!r}")
+        if max_model_len is not None and not (isinstance(max_model_len, int) and max_model_len >= 2):
+            raise ValueError(f"max_model_len must be a whole number of at least 2, not {max_model_len!r}")
+        self.memory_fraction = memory_fraction
+        self.max_model_len = max_model_len
+        self.defaults = plain_options(defaults or {})
+        stated = sorted((name, value) for name, value in self.defaults.items() if value != getattr(Options, name))
+        super().__init__(
+            model,
+            revision=revision,
+            dtype=dtype,
+            answers={**answers, "defaults": stated or None},
+            tuning={**tuning, "memory_fraction": memory_fraction, "max_model_len": max_model_len},
+        )
+
+    def options(self, given: Mapping[str, Any]) -> Options:
+        """A record's options over this engine's defaults."""
+        return Options(**self.defaults | plain_options(given))

@@ -1,0 +1,139 @@
+"""Records, turned into token ids."""
+
+import dataclasses
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ...errors import RecordError
+from ...records import Chat, Choice, Scores
+from .engine import LLMEngine
+from .options import Options
+
+# Enough of a prompt's end to tokenize an option as the text that follows it.
+_CONTEXT_CHARS = 64
+
+
+@dataclass(frozen=True)
+class Generate:
+    """A prompt to continue. `options.max_tokens` is already cut to the room that the prompt leaves."""
+
+    prompt: list[int]
+    options: Options
+
+
+@dataclass(frozen=True)
+class Score:
+    """A `Choice`: `endings` holds the tokens of each of `texts`. Of the options only the adapter applies."""
+
+    prompt: list[int]
+    options: Options
+    texts: list[str]
+    endings: list[list[int]]
+
+    def result(self, logprobs: list[float]) -> Scores:
+        return Scores(self.texts[logprobs.index(max(logprobs))], logprobs)
+
+
+class Prompts:
+    """Tokenizes and checks records for one model. `max_len` bounds a prompt and its output together."""
+
+    def __init__(self, engine: LLMEngine, tokenizer: Any, *, max_len: int, vocab_size: int) -> None:
+        self._engine = engine
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self.max_len = max_len
+
+    def read(self, record: Any, given: Mapping[str, Any]) -> Generate | Score:
+        """Raises `RecordError` for a record that can never run. `given` are its options, without the defaults."""
+        options = self._engine.options(given)
+        if isinstance(record, Choice):
+            if unused := sorted(given.keys() - {"adapter"}):
+                raise RecordError(f"a Choice takes only the option adapter, not {', '.join(unused)}")
+            return self._score(record, Options(adapter=options.adapter))
+        prompt = self._checked(self._token_ids(record) if isinstance(record, list) else self._encode(record)[1])
+        room = self.max_len - len(prompt)
+        return Generate(prompt, dataclasses.replace(options, max_tokens=room) if room < options.max_tokens else options)
+
+    def _score(self, choice: Choice, options: Options) -> Score:
+        texts = choice.options
+        if not isinstance(texts, list | tuple) or not texts or not all(isinstance(t, str) and t for t in texts):
+            raise RecordError(f"a Choice's options must be a list of strings, none of them empty, not {texts!r:.80}")
+        text, prompt = self._encode(choice.prompt)
+        endings = [self._ending(text[-_CONTEXT_CHARS:], option) for option in texts]
+        longest = len(self._checked(prompt)) + max(map(len, endings))
+        if longest > self.max_len:
+            raise RecordError(f"prompt and longest option have {longest:,} tokens; the model takes {self.max_len:,}")
+        return Score(prompt, options, list(texts), endings)
+
+    def _ending(self, context: str, option: str) -> list[int]:
+        """Tokenized after its context, since some tokenizers put a space before a text that stands alone."""
+        before, joined = self._tokenize(context), self._tokenize(context + option)
+        ending = joined[len(before) :] if joined[: len(before)] == before else self._tokenize(option)
+        if not ending:
+            raise RecordError(f"the option {option!r:.80} has no tokens")
+        return self._known(ending)
+
+    def _encode(self, record: Any) -> tuple[str, list[int]]:
+        if isinstance(record, Chat):
+            text = self._render(record)
+            return text, self._tokenize(text)  # the template writes its own BOS
+        raw = record.text if any(cls.__name__ == "Prompt" for cls in type(record).__mro__) else record
+        if not isinstance(raw, str):
+            raise RecordError(
+                f"an LLM takes a str, a Prompt, a list of token ids, a Chat or a Choice, not {type(raw).__name__}"
+            )
+        return raw, self._tokenize(raw, special=True) if raw else []
+
+    def _render(self, chat: Chat) -> str:
+        messages = [{"role": "user", "content": chat.messages}] if isinstance(chat.messages, str) else chat.messages
+        if not chat.messages:
+            raise RecordError("the prompt is empty")
+        if isinstance(messages, list | tuple) and chat.system is not None:
+            messages = [{"role": "system", "content": chat.system}, *messages]
+        if not isinstance(messages, list | tuple) or not all(map(_is_message, messages)):
+            raise RecordError("a Chat takes a string, or a list of {'role': str, 'content': str}, and a str as system")
+        if not self._tokenizer.chat_template:
+            raise RecordError("this model has no chat template; pass a str or a Prompt instead of a Chat")
+        try:
+            return str(self._tokenizer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=True))
+        except Exception as error:
+            raise RecordError(f"the model's chat template refused these messages: {error}") from error
+
+    def _tokenize(self, text: str, special: bool = False) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RecordError(f"the text is not valid Unicode: {error}") from error
+        return list(self._tokenizer.encode(text, add_special_tokens=special, verbose=False))
+
+    def _token_ids(self, record: list[Any]) -> list[int]:
+        try:
+            return list(map(operator.index, record))
+        except TypeError as error:
+            raise RecordError("a list must hold token ids; for messages use Chat, and for many prompts map") from error
+
+    def _checked(self, prompt: list[int]) -> list[int]:
+        if not prompt:
+            raise RecordError("the prompt is empty")
+        if len(prompt) >= self.max_len:
+            raise RecordError(f"prompt has {len(prompt):,} tokens; the model takes {self.max_len:,}, output included")
+        return self._known(prompt)
+
+    def _known(self, ids: list[int]) -> list[int]:
+        for token in (min(ids), max(ids)):
+            if not 0 <= token < self._vocab_size:
+                raise RecordError(f"token id {token:,} is outside the model's vocabulary of {self._vocab_size:,}")
+        return ids
+
+
+def _is_message(message: object) -> bool:
+    return isinstance(message, Mapping) and all(isinstance(message.get(field), str) for field in ("role", "content"))
+
+
+def end_tokens(generation_config: Any, tokenizer: Any) -> frozenset[int]:
+    """The tokens that end an output: those of the model's generation config, and the tokenizer's."""
+    stated = getattr(generation_config, "eos_token_id", None)
+    tokens = [*stated] if isinstance(stated, list | tuple) else [stated]
+    return frozenset(token for token in (*tokens, tokenizer.eos_token_id) if token is not None)

@@ -1,0 +1,60 @@
+"""Where a torch model runs, in which precision, and on how many threads."""
+
+import math
+import os
+from pathlib import Path
+
+import torch
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def choose_device(device: str | None) -> torch.device:
+    """The stated device, else a CUDA GPU if there is one, else the CPU."""
+    chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if chosen.type != "cuda":
+        return chosen
+    if not torch.cuda.is_available():
+        raise RuntimeError(f"device={device!r}, but torch sees no CUDA GPU; give the task one, or leave device out")
+    return torch.device("cuda", torch.cuda.current_device()) if chosen.index is None else chosen
+
+
+def choose_dtype(dtype: str | None, device: torch.device) -> torch.dtype:
+    """The stated dtype, else bfloat16 on a GPU that has it, float16 on an older one, and float32 elsewhere."""
+    if dtype not in (None, "auto"):
+        chosen = getattr(torch, str(dtype), None)
+        if not isinstance(chosen, torch.dtype) or not chosen.is_floating_point:
+            raise ValueError(f"dtype must be 'float32', 'bfloat16' or 'float16', not {dtype!r}")
+        return chosen
+    if device.type != "cuda":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+
+
+def respect_cpu_quota() -> None:
+    """Keep torch to the container's CPUs: it counts the host's, and threads beyond the quota are throttled.
+
+    Call it on each thread that runs a model. A stated `OMP_NUM_THREADS` wins.
+    """
+    quota = cpu_quota()
+    if quota is not None and "OMP_NUM_THREADS" not in os.environ and quota < torch.get_num_threads():
+        torch.set_num_threads(quota)
+
+
+def cpu_quota(cgroup: Path = _CGROUP) -> int | None:
+    """How many whole CPUs the container may use, if it is limited."""
+    limit = _numbers(cgroup / "cpu.max") or _numbers(cgroup / "cpu/cpu.cfs_quota_us", cgroup / "cpu/cpu.cfs_period_us")
+    return max(1, math.floor(limit[0] / limit[1])) if limit and limit[0] > 0 else None
+
+
+def host_memory(cgroup: Path = _CGROUP) -> int:
+    """The bytes of main memory that this container, or else this machine, has."""
+    limit = _numbers(cgroup / "memory.max") or _numbers(cgroup / "memory/memory.limit_in_bytes")
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *limit])
+
+
+def _numbers(*files: Path) -> list[int]:
+    try:
+        return [int(word) for file in files for word in file.read_text().split()]
+    except (OSError, ValueError):  # no such control group, or "max"
+        return []
