@@ -1,0 +1,52 @@
+"""Flyte tasks share one continuously batched model, so the GPU stays full."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .core.batchers import DynamicBatcher, TokenBatcher
+from .core.costs import CostEstimator, TokenEstimator
+from .core.stats import BatchStats
+from .core.traces import Trace, traces
+from .engines.batch_function import BatchFunction
+from .errors import BatchingError, EngineError, RecordError
+from .hosting import Health
+from .records import Chat, Choice, Classification, Completion, Prompt, Row, Scores
+from .worker import Worker
+
+if TYPE_CHECKING:
+    from .datasets import run_file
+    from .engines.encoders import TorchClassifier, TorchEmbedder
+    from .engines.torch_llm import TorchLLM
+    from .engines.vllm import VLLM
+    from .tasks.app import worker_app
+    from .tasks.decorators import batched_task, worker_task
+    from .tasks.environment import worker_environment
+    from .tasks.map_file import map_file
+
+# Imported on first use, so that a process pays only for what it names.
+_HOMES = {
+    "TorchLLM": ".engines.torch_llm",
+    "VLLM": ".engines.vllm",
+    "TorchEmbedder": ".engines.encoders",
+    "TorchClassifier": ".engines.encoders",
+    "worker_task": ".tasks.decorators",
+    "batched_task": ".tasks.decorators",
+    "worker_environment": ".tasks.environment",
+    "worker_app": ".tasks.app",
+    "map_file": ".tasks.map_file",
+    "run_file": ".datasets",
+}
+
+__all__ = [
+    "VLLM", "BatchFunction", "BatchStats", "BatchingError", "Chat", "Choice", "Classification", "Completion",
+    "CostEstimator", "DynamicBatcher", "EngineError", "Health", "Prompt", "RecordError", "Row", "Scores",
+    "TokenBatcher", "TokenEstimator", "TorchClassifier", "TorchEmbedder", "TorchLLM", "Trace", "Worker",
+    "batched_task", "map_file", "run_file", "traces", "worker_app", "worker_environment", "worker_task",
+]  # fmt: skip
+
+if not TYPE_CHECKING:  # a type checker would take every misspelt name for one of these
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(_HOMES[name], __name__), name)

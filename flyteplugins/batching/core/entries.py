@@ -7,12 +7,19 @@ import contextvars
 import time
 from collections.abc import Callable, Hashable, Mapping
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .callers import current_caller
 from .traces import Trace, collectors
 
+if TYPE_CHECKING:
+    from .delivery import Ticket
+
 NO_OPTIONS: Mapping[str, Any] = MappingProxyType({})
+UNKNOWN_COST = -1
+
+# An entry's states, in order. Plain numbers, since looking up an enum's member costs as much as queueing the entry.
+NEW, UNPREPARED, PREPARING, READY, RUNNING, ENDED = range(6)
 
 
 class Request:
@@ -55,6 +62,7 @@ class Entry:
         "record",
         "request",
         "result",
+        "state",
     )
 
     def __init__(
@@ -72,10 +80,12 @@ class Entry:
         self.key = key
         self.options = options
         self.index = index
+        self.state = NEW
+        # Rows that reach the policy together share a block. Batches stay inside one, so timing never shapes them.
         self.block: int | None = None
         self.queued_at = 0.0
         self.has_room = False
-        self.future: asyncio.Future[Any] | None = None
+        self.future: Ticket | None = None
         self.result: Any = None
         self.error: BaseException | None = None
 
@@ -83,6 +93,11 @@ class Entry:
     def streams(self) -> bool:
         """Whether its caller wants text as it is made."""
         return self.request.on_text is not None
+
+    @property
+    def ended(self) -> bool:
+        """Whether it already has its result, error or cancellation."""
+        return self.state == ENDED
 
 
 class Prepared(NamedTuple):

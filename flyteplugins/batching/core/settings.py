@@ -51,6 +51,11 @@ class Settings:
             return math.inf
         return self.max_queue_size + (self.prefetch_batches + 1) * self.max_batch_size
 
+    @property
+    def window(self) -> int:
+        """How many records are prepared ahead, and sorted by length together."""
+        return max(self.prefetch_batches, 1) * self.max_batch_size
+
     def _check_count(self, name: str, least: int) -> None:
         value = getattr(self, name)
         if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:

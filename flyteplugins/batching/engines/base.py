@@ -52,7 +52,9 @@ class Engine(ABC):
 class Runner:
     """A loaded engine."""
 
-    def prepare(self, entries: list[Entry]) -> Sequence[Prepared | Exception] | Awaitable[Sequence[Prepared | Exception]]:
+    def prepare(
+        self, entries: list[Entry]
+    ) -> Sequence[Prepared | Exception] | Awaitable[Sequence[Prepared | Exception]]:
         """Tokenize and validate while the model runs. An exception in the result fails that entry alone.
 
         A `def` gets many entries at a time, on one thread. An `async def` is called concurrently.

@@ -1,0 +1,241 @@
+"""`DynamicBatcher` and `TokenBatcher`: the queue and the closed drain around one async function."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
+from typing import Any, Generic, Self, TypeVar
+
+from .closed import ClosedDrain
+from .costs import checked_cost, estimate
+from .entries import Entry, Request
+from .keys import by_value
+from .queue import Queue
+from .requests import submit_all, ticket_for, wait_for_room
+from .settings import Mode, Settings
+from .stats import BatchStats
+from .threads import start_here
+
+RecordT = TypeVar("RecordT")
+ResultT = TypeVar("ResultT")
+
+
+class DynamicBatcher(Generic[RecordT, ResultT]):
+    """Gathers records from many callers into batches for `process_fn`, which returns one result for each, in order.
+
+    It replaces `flyte.extras.DynamicBatcher`. `process_fn` runs on the loop that started the batcher, and the batcher
+    is used from that loop alone; a `Worker` serves any thread or loop. `docs/batchers.md` explains each setting.
+    """
+
+    _counts_tokens = False
+
+    def __init__(
+        self,
+        process_fn: Callable[[list[RecordT]], Awaitable[Sequence[ResultT]]],
+        *,
+        cost_estimator: Callable[[RecordT], int] | None = None,
+        target_batch_cost: int = 32_000,
+        max_batch_size: int = 256,
+        min_batch_size: int = 1,
+        batch_timeout_s: float = 0.05,
+        max_queue_size: int = 5_000,
+        prefetch_batches: int = 2,
+        default_cost: int = 1,
+        max_wait_s: float = 1.0,
+        max_batch_requests: int | None = None,
+        mode: Mode = "batched",
+        isolate_failures: bool = False,
+        call_timeout_s: float | None = None,
+    ) -> None:
+        if not callable(process_fn):
+            raise TypeError(f"process_fn must be an async function, not {process_fn!r}")
+        if cost_estimator is not None and not callable(cost_estimator):
+            raise TypeError(f"the estimator must be a function of one record, not {cost_estimator!r}")
+        self._process_fn = process_fn
+        self._estimator = cost_estimator
+        self._settings = Settings(
+            target_batch_cost=target_batch_cost,
+            max_batch_size=max_batch_size,
+            min_batch_size=min_batch_size,
+            batch_timeout_s=batch_timeout_s,
+            max_queue_size=max_queue_size,
+            prefetch_batches=prefetch_batches,
+            default_cost=default_cost,
+            max_wait_s=max_wait_s,
+            max_batch_requests=max_batch_requests,
+            mode=mode,
+            isolate_failures=isolate_failures,
+            call_timeout_s=call_timeout_s,
+        )
+        self._queue = Queue(self._settings)
+        self._drain: asyncio.Task[None] | None = None
+
+    @property
+    def stats(self) -> BatchStats:
+        """A snapshot of what it has done so far."""
+        return self._queue.stats()
+
+    @property
+    def is_running(self) -> bool:
+        """Whether it has started and not yet stopped, or lost its loop."""
+        return self._drain is not None and not self._drain.done() and not self._drain.get_loop().is_closed()
+
+    async def start(self) -> None:
+        """Begin to run batches on this loop."""
+        if self.is_running:
+            raise RuntimeError(f"{type(self).__name__} is already running")
+        self._abandon()
+        self._queue.closing = False
+        self._queue.ledger.set_open(True)
+        drain = ClosedDrain(self._queue, lambda batch: start_here(self._process_fn, [entry.record for entry in batch]))
+        self._drain = asyncio.create_task(drain.run(), name="batcher")
+        self._drain.add_done_callback(lambda task: task is self._drain and self._abandon())
+
+    async def stop(self) -> None:
+        """Finish every accepted record, then stop."""
+        if not self.is_running:
+            return
+        drain, queue = self._check_loop(), self._queue
+        if not queue.closing:
+            queue.closing = True
+            queue.runnable.set()
+            try:
+                while len(queue):
+                    await queue.emptied.wait()
+            finally:
+                drain.cancel()
+        await asyncio.wait([drain])
+
+    async def submit(
+        self, record: RecordT, *, estimated_cost: int | None = None, key: Hashable = None, exclusive: bool = False
+    ) -> asyncio.Future[ResultT]:
+        """Queue a record, waiting while the queue is full, and return the future of its result.
+
+        Records with different keys never share a call, and an exclusive one shares none at all.
+        """
+        return await self._submit(record, estimated_cost, key, exclusive)
+
+    async def submit_batch(
+        self,
+        records: Iterable[RecordT],
+        *,
+        estimated_cost: Sequence[int] | None = None,
+        key: Hashable = None,
+        exclusive: bool = False,
+    ) -> list[asyncio.Future[ResultT]]:
+        """Queue records as one request, and return a future for each."""
+        request, rows = self._request(exclusive), list(records)
+        stated = costs_for(rows, estimated_cost)
+        key = None if key is None else by_value(key)
+        return await submit_all(
+            self._queue, rows, lambda record, index: Entry(request, record, self._cost(record, stated[index]), key)
+        )
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.stop()
+
+    async def _submit(
+        self, record: RecordT, cost: int | None, key: Hashable, exclusive: bool
+    ) -> asyncio.Future[ResultT]:
+        entry = Entry(
+            self._request(exclusive), record, self._cost(record, cost), None if key is None else by_value(key)
+        )
+        ticket = ticket_for(self._queue, entry)
+        if (wait := self._queue.add([entry])) is not None:
+            await wait_for_room(wait, ticket)
+        return ticket
+
+    def _request(self, exclusive: bool) -> Request:
+        request, drain = Request(exclusive or self._settings.mode == "serial"), self._drain
+        if drain is None or drain.get_loop() is not request.loop or drain.done() or self._queue.closing:
+            self._check_loop()
+            raise self._not_running()
+        return request
+
+    def _cost(self, record: RecordT, stated: int | None) -> int:
+        if stated is not None:
+            return checked_cost(stated)
+        return estimate(record, self._estimator, self._settings.default_cost, self._counts_tokens)
+
+    def _check_loop(self) -> asyncio.Task[None]:
+        if self._drain is None or not self.is_running:
+            raise self._not_running()
+        if self._drain.get_loop() is not asyncio.get_running_loop():
+            raise RuntimeError(
+                f"{type(self).__name__} was started on another event loop. "
+                "Use it from that loop, or use a Worker, which any thread or loop can share."
+            )
+        return self._drain
+
+    def _not_running(self) -> RuntimeError:
+        return RuntimeError(f"{type(self).__name__} is not running. Call start() or use 'async with'.")
+
+    def _abandon(self) -> None:
+        """Whatever the last drain left behind can never run."""
+        self._queue.cancel_where(lambda _: True)
+        self._queue.ledger.set_open(False)
+
+
+class TokenBatcher(DynamicBatcher[RecordT, ResultT]):
+    """A `DynamicBatcher` whose cost is tokens. It replaces `flyte.extras.TokenBatcher`.
+
+    It takes every argument of `DynamicBatcher`; those named here are aliases, and win over the plain names.
+    """
+
+    _counts_tokens = True
+
+    def __init__(
+        self,
+        inference_fn: Callable[[list[RecordT]], Awaitable[Sequence[ResultT]]] | None = None,
+        *,
+        process_fn: Callable[[list[RecordT]], Awaitable[Sequence[ResultT]]] | None = None,
+        token_estimator: Callable[[RecordT], int] | None = None,
+        target_batch_tokens: int | None = None,
+        default_token_estimate: int | None = None,
+        **settings: Any,
+    ) -> None:
+        fn = inference_fn or process_fn
+        if fn is None:
+            raise TypeError("TokenBatcher requires either 'inference_fn' or 'process_fn'")
+        aliases = {
+            "token_estimator": token_estimator,
+            "target_batch_tokens": target_batch_tokens,
+            "default_token_estimate": default_token_estimate,
+        }
+        super().__init__(fn, **without_aliases(settings | aliases))
+
+    async def submit(
+        self,
+        record: RecordT,
+        *,
+        estimated_tokens: int | None = None,
+        estimated_cost: int | None = None,
+        key: Hashable = None,
+        exclusive: bool = False,
+    ) -> asyncio.Future[ResultT]:
+        """As `DynamicBatcher.submit`; `estimated_tokens` is an alias of `estimated_cost`."""
+        return await self._submit(
+            record, estimated_cost if estimated_tokens is None else estimated_tokens, key, exclusive
+        )
+
+
+ALIASES = {
+    "token_estimator": "cost_estimator",
+    "target_batch_tokens": "target_batch_cost",
+    "default_token_estimate": "default_cost",
+}
+
+
+def without_aliases(settings: dict[str, Any]) -> dict[str, Any]:
+    plain = {name: value for name, value in settings.items() if name not in ALIASES}
+    return plain | {name: settings[alias] for alias, name in ALIASES.items() if settings.get(alias) is not None}
+
+
+def costs_for(records: Sequence[Any], stated: Sequence[int] | None) -> Sequence[int | None]:
+    if stated is None:
+        return [None] * len(records)
+    if len(stated) != len(records):
+        raise ValueError(f"estimated_cost has {len(stated)} costs for {len(records)} records")
+    return stated

@@ -1,0 +1,34 @@
+"""Preparing records while the engine runs."""
+
+import asyncio
+from collections.abc import Callable
+
+from ..errors import EngineError
+from .entries import Entry
+from .queue import Queue
+from .threads import Job
+
+
+async def prepare_ahead(queue: Queue, prepare: Callable[[list[Entry]], Job], concurrently: bool) -> None:
+    """Until cancelled. Concurrently, each group goes on its own, so a slow download holds up no other request."""
+
+    async def run(entries: list[Entry]) -> None:
+        try:
+            queue.prepared(list(zip(entries, await prepare(entries), strict=True)))
+        except Exception as error:
+            if len(entries) == 1 or isinstance(error, EngineError):
+                queue.fail(entries, error)
+            else:
+                for entry in entries:
+                    await run([entry])
+
+    async with asyncio.TaskGroup() as tasks:
+        while True:
+            groups = queue.take_unprepared()
+            if not groups:
+                await queue.preparable.wait()
+            elif concurrently:
+                for group in groups:
+                    tasks.create_task(run(group))
+            else:
+                await run([entry for group in groups for entry in group])

@@ -1,0 +1,249 @@
+"""Where threads and event loops meet. Every thread is a daemon, so a process can always exit."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import contextvars
+import inspect
+import os
+import threading
+from collections.abc import Awaitable, Callable, Coroutine, Generator
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from ..errors import BrokenProcessError, CallTimeoutError
+from .faults import contained
+
+T = TypeVar("T")
+
+STUCK_AFTER_S = 1.0
+"""How long a call that has timed out gets to end before it counts as stuck."""
+
+
+def post(loop: asyncio.AbstractEventLoop, fn: Callable[..., object], *args: Any) -> bool:
+    """Call `fn` on `loop`, from any thread. False if the loop has closed."""
+    try:
+        if loop is asyncio._get_running_loop():
+            loop.call_soon(fn, *args)
+        else:
+            loop.call_soon_threadsafe(fn, *args)
+    except RuntimeError:
+        return False
+    return True
+
+
+def resolve(future: asyncio.Future[Any], result: object = None, error: BaseException | None = None) -> None:
+    if future.done():
+        return
+    if error is None:
+        future.set_result(result)
+    else:
+        future.set_exception(error)
+
+
+class Signal:
+    """Wakes one waiter, on a thread or a loop, from any thread. A `set` with nobody waiting is kept for the next."""
+
+    def __init__(self) -> None:
+        self._event = threading.Event()
+        self._future: asyncio.Future[None] | None = None
+
+    def set(self) -> None:
+        if not self._event.is_set():
+            self._event.set()
+            if (future := self._future) is not None:
+                post(future.get_loop(), resolve, future)
+
+    def wait_sync(self) -> None:
+        self._event.wait()
+        self._event.clear()
+
+    async def wait(self, timeout_s: float | None = None) -> None:
+        loop = asyncio.get_running_loop()
+        self._future = future = loop.create_future()
+        timer = None if timeout_s is None else loop.call_later(timeout_s, resolve, future)
+        try:
+            if not self._event.is_set():
+                await future
+            self._event.clear()
+        finally:
+            if self._future is future:
+                self._future = None
+            if timer is not None:
+                timer.cancel()
+
+
+class LoopThread:
+    """An event loop on a thread of its own, started on first use."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self.reset()
+
+    def reset(self) -> None:
+        self._lock = threading.Lock()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._stopping = False
+
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop:
+        with self._lock:
+            if self._loop is None:
+                self._loop = asyncio.new_event_loop()
+                _start_thread(self._name, self._serve, self._loop)
+            return self._loop
+
+    def run(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
+        """Run `work` there, in a copy of this context."""
+        return asyncio.run_coroutine_threadsafe(work, self.loop)
+
+    def run_sync(self, work: Coroutine[Any, Any, T]) -> T:
+        """Block until `work` is done. Ctrl-C cancels it."""
+        if asyncio._get_running_loop() is self.loop:
+            work.close()
+            raise RuntimeError("a blocking call from here would wait for itself; use the async method")
+        future = self.run(work)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
+    def stop(self) -> None:
+        self._stopping = True
+        if self._loop is not None:
+            post(self._loop, self._loop.stop)
+
+    def _serve(self, loop: asyncio.AbstractEventLoop) -> None:
+        with asyncio.Runner(loop_factory=lambda: loop):  # on the way out it cancels what is left, and closes the loop
+            asyncio.set_event_loop(loop)
+            while True:
+                with contextlib.suppress(SystemExit, KeyboardInterrupt):  # from a task that user code started
+                    loop.run_forever()
+                if self._stopping:
+                    return
+
+
+control = LoopThread("batching-control")
+"""Drives every worker of the process. No user code runs here, so time-outs always fire."""
+
+blocking_callers = LoopThread("batching-callers")
+"""Makes the requests of callers that have no loop of their own."""
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=control.reset)
+    os.register_at_fork(after_in_child=blocking_callers.reset)
+
+
+class Job:
+    """User code on its way, watched from the loop that made this. It ends in a result or a plain `Exception`."""
+
+    def __init__(self, context: contextvars.Context) -> None:
+        self.done: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+        self._context = context
+        self._interrupted = False
+        self._task: asyncio.Task[None] | None = None
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        return self.within(None).__await__()
+
+    async def within(self, timeout_s: float | None) -> Any:
+        """Its result, or `CallTimeoutError` after `timeout_s`; `BrokenProcessError` if it then can't be stopped."""
+        try:
+            if timeout_s is None or (await asyncio.wait([self.done], timeout=timeout_s))[0]:
+                return await self.done
+            raise await self.time_out(timeout_s)
+        finally:
+            self.done.cancel()
+            self._interrupt()
+
+    async def time_out(self, timeout_s: float) -> Exception:
+        """Try to stop it, and give the error for its callers."""
+        self._interrupt()
+        message = f"a call ran past call_timeout_s={timeout_s}"
+        if not (await asyncio.wait([self.done], timeout=STUCK_AFTER_S))[0]:
+            return BrokenProcessError(f"{message} and can't be stopped")
+        self.done.exception()
+        return CallTimeoutError(message)
+
+    def call_here(self, fn: Callable[..., Any], args: tuple[Any, ...], loop: LoopThread) -> None:
+        if self._interrupted:
+            return self._report(error=asyncio.CancelledError())
+        try:
+            result = self._context.run(fn, *args)
+        except BaseException as error:
+            return self._report(error=error)
+        if inspect.isawaitable(result):
+            return self.await_on(loop.loop, lambda: result)
+        return self._report(result)
+
+    def await_on(self, loop: asyncio.AbstractEventLoop, start: Callable[[], Awaitable[Any]]) -> None:
+        async def run() -> None:
+            try:
+                if self._interrupted:
+                    raise asyncio.CancelledError
+                result = await start()
+            except BaseException as error:
+                self._report(error=error)
+                if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
+                    raise
+            else:
+                self._report(result)
+
+        def begin() -> None:
+            self._task = loop.create_task(run(), context=self._context.copy())
+
+        post(loop, begin)
+
+    def _interrupt(self) -> None:
+        self._interrupted = True
+        if (task := self._task) is not None and not task.done():
+            post(task.get_loop(), task.cancel)
+
+    def _report(self, result: object = None, error: BaseException | None = None) -> None:
+        self._task = None
+        post(self.done.get_loop(), resolve, self.done, result, None if error is None else contained(error))
+
+
+def start_here(fn: Callable[..., Awaitable[Any]], *args: Any) -> Job:
+    """Run an async function on this loop."""
+    job = Job(contextvars.copy_context())
+    job.await_on(asyncio.get_running_loop(), lambda: fn(*args))
+    return job
+
+
+class Executor:
+    """Runs functions on up to `threads` threads, and coroutines on a loop of its own. Used from one loop."""
+
+    def __init__(self, name: str, threads: int = 1) -> None:
+        self.threads = threads
+        self._name = name
+        self._started = 0
+        self._idle = threading.Semaphore(0)
+        self._work: SimpleQueue[tuple[Job, Callable[..., Any], tuple[Any, ...]] | None] = SimpleQueue()
+        self._loop = LoopThread(f"{name}-loop")
+
+    def start(self, fn: Callable[..., Any], *args: Any, context: contextvars.Context | None = None) -> Job:
+        job = Job(contextvars.copy_context() if context is None else context.copy())
+        if inspect.iscoroutinefunction(fn):
+            job.await_on(self._loop.loop, lambda: fn(*args))
+            return job
+        self._work.put((job, fn, args))
+        if self._started < self.threads and not self._idle.acquire(blocking=False):
+            self._started += 1
+            _start_thread(self._name, self._serve)
+        return job
+
+    def close(self) -> None:
+        for _ in range(self._started):
+            self._work.put(None)
+        self._loop.stop()
+
+    def _serve(self) -> None:
+        while (work := self._work.get()) is not None:
+            work[0].call_here(*work[1:], self._loop)
+            del work  # an idle thread must not keep the last batch alive
+            self._idle.release()
+
+
+def _start_thread(name: str, fn: Callable[..., None], *args: Any) -> None:
+    threading.Thread(target=contextvars.Context().run, args=(fn, *args), name=name, daemon=True).start()

@@ -1,0 +1,333 @@
+"""An engine's life in this process: loading, draining, dying and closing."""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import contextvars
+import gc
+import inspect
+import logging
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Coroutine, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from .core.closed import ClosedDrain
+from .core.continuous import Feed
+from .core.costs import estimate
+from .core.entries import UNKNOWN_COST, Entry, Prepared, Request
+from .core.faults import as_engine_error
+from .core.preparing import prepare_ahead
+from .core.queue import Queue
+from .core.settings import Mode, Settings
+from .core.threads import Executor, Signal, control, post, resolve
+from .engines.base import BatchRunner, ContinuousRunner, Engine, Runner
+from .engines.functions import UserFunction
+from .errors import BrokenProcessError, EngineError
+
+logger = logging.getLogger(__name__)
+
+State = Literal["unloaded", "loading", "ready", "failed", "broken"]
+
+_FIRST_BACK_OFF_S, _LONGEST_BACK_OFF_S = 0.1, 30.0
+_STABLE_AFTER_S = 60.0
+_CLOSE_TIMEOUT_S = 60.0
+_EXIT_TIMEOUT_S = 2.0
+
+inside: contextvars.ContextVar[Host | None] = contextvars.ContextVar("inside_engine", default=None)
+"""The host whose engine is running this code."""
+
+
+@dataclass(frozen=True)
+class Health:
+    """A worker's `state`, its `mode`, the `calls` it has made and the `requests` that they held.
+
+    `"failed"` means that the engine died or did not load, and will be loaded again. `"broken"` is for good: only a
+    new process helps. `error` says why.
+    """
+
+    state: State
+    mode: Mode
+    calls: int
+    requests: int
+    error: str | None = None
+
+
+class Host:
+    """One engine behind one queue. Apart from `claim` and `health`, its methods run on the control loop."""
+
+    def __init__(self, engine: Engine, chosen: Mapping[str, Any], estimator: UserFunction | None) -> None:
+        self.engine = engine
+        self.chosen = chosen
+        self.estimator = None if estimator is None else estimator.fn
+        self.queue = Queue(settings_from(chosen), engine.prepares, self._on_work)
+        self.state: State = "unloaded"
+        self.closing: asyncio.Task[None] | None = None
+        self.feeding: set[Request] = set()
+        """Requests that are still putting their rows in. Closing waits for them."""
+        self.open_blocks = 0
+        self.pid = os.getpid()
+        self._error: EngineError | None = None
+        self._life: asyncio.Task[None] | None = None
+        self._starters: list[asyncio.Future[None]] = []
+        self._changed = Signal()
+        self._drained = False
+        self._skips_turn = False
+        self._back_off_s = 0.0
+        self._retry_at = 0.0
+
+    def claim(self) -> None:
+        """Become the one host of this engine in the process, before a request that may load it."""
+        with registry.lock:
+            other = registry.active.setdefault(self.engine.identity, self)
+        if other is not self:
+            raise ValueError(
+                f"this process already runs that engine with the settings {dict(other.chosen)}, not {dict(self.chosen)}. "
+                "Workers for one model share one queue: give them the same settings, or close the other first."
+            )
+        if (outer := inside.get()) is not None and outer.state == "loading":
+            self._skips_turn = True  # a loader is waiting for this engine, and holds the turn
+            self._changed.set()
+
+    def health(self) -> Health:
+        with self.queue.lock:
+            totals, error = self.queue.ledger.totals, None if self._error is None else str(self._error)
+            return Health(self.state, self.queue.settings.mode, totals["batches"], totals["batch_requests"], error)
+
+    async def start(self) -> None:
+        await self.until_open()
+        if self.state != "ready":
+            self._starters.append(loaded := asyncio.get_running_loop().create_future())
+            self._ensure_life()
+            await loaded
+
+    async def close(self) -> None:
+        self.closing = self.closing or _in_clean_context(self._close())
+        await self.until_open()
+
+    async def until_open(self) -> None:
+        if self.closing is not None:
+            await asyncio.shield(self.closing)
+
+    def _on_work(self) -> None:
+        if self.state != "ready":
+            post(control.loop, self._ensure_life)
+
+    def _ensure_life(self) -> None:
+        if self.state == "broken" and self._error is not None:
+            self._tell_waiters(self._error)
+        elif self._life is None and self._is_wanted() and not self._drained:
+            with registry.lock:
+                registry.active.setdefault(self.engine.identity, self)
+            self._life = _in_clean_context(self._supervise())
+
+    def _is_wanted(self) -> bool:
+        return bool(len(self.queue) or self._starters)
+
+    async def _close(self) -> None:
+        queue = self.queue
+        queue.closing = True
+        queue.runnable.set()
+        self._ensure_life()
+        while not queue.paused:
+            with queue.lock:
+                feeding = any(not request.loop.is_closed() for request in list(self.feeding))
+                queue.paused = not (self._is_wanted() or feeding)
+            if not queue.paused:
+                await queue.emptied.wait(0.1)
+        self._drained = True
+        self._changed.set()
+        if self._life is not None:
+            await self._life
+        if self.state != "broken":
+            self.state, self._error, self._back_off_s, self._retry_at = "unloaded", None, 0.0, 0.0
+            self._leave_registry()
+        self.closing = None
+        self._drained = queue.closing = queue.paused = False
+        self._ensure_life()
+
+    def _leave_registry(self) -> None:
+        with registry.lock:
+            if registry.active.get(self.engine.identity) is self:
+                del registry.active[self.engine.identity]
+
+    async def _supervise(self) -> None:
+        """Load and drain until closed. A dead engine is loaded again at once, one that did not load when next wanted."""
+        inside.set(self)
+        try:
+            while await self._wait_for_turn():
+                died = await self._live()
+                gc.collect()  # models are full of cycles, and the next load needs the memory
+                if self.state == "broken" or not (died or self._is_wanted()):
+                    break
+        finally:
+            self._life = None
+
+    async def _wait_for_turn(self) -> bool:
+        while not self._drained:
+            if (back_off_s := self._retry_at - time.monotonic()) > 0:
+                await self._changed.wait(back_off_s)
+                continue
+            self.state = "loading"
+            if self._skips_turn or not registry.loading:
+                self._skips_turn = False
+                return True
+            await self._changed.wait()
+        return False
+
+    async def _live(self) -> bool:
+        """One load, from start to end. True if the engine loaded and then died."""
+        executor, runner, began = Executor("batching-engine"), None, time.monotonic()
+        try:
+            runner = await self._load(executor)
+            await self._drain(runner, executor)
+            return False
+        except Exception as cause:
+            error = as_engine_error(cause, "the engine failed to load" if runner is None else "the engine died")
+            self._note_failure(error, lived_s=0 if runner is None else time.monotonic() - began)
+            return runner is not None
+        finally:
+            with self.queue.lock:
+                self.queue.ledger.set_open(False)
+            if runner is not None and self.state != "broken":
+                try:
+                    await executor.start(runner.close).within(_CLOSE_TIMEOUT_S)
+                except Exception:
+                    logger.exception("the engine did not close cleanly")
+            executor.close()
+
+    async def _load(self, executor: Executor) -> Runner:
+        registry.loading.add(self)
+        try:
+            settings = settings_from(self.chosen, await executor.start(self.engine.preferred_settings))
+            runner: Runner = await executor.start(self.engine.load, settings)
+        finally:
+            registry.loading.discard(self)
+            for host in list(registry.hosts.values()):
+                host._changed.set()
+        with self.queue.lock:
+            self.queue.configure(settings, padded=isinstance(runner, BatchRunner) and runner.padded)
+            self.queue.ledger.set_open(True)
+            self.state, self._error = "ready", None
+        while self._starters:
+            resolve(self._starters.pop())
+        return runner
+
+    async def _drain(self, runner: Runner, executor: Executor) -> None:
+        """Until closed; raises if the engine dies."""
+        preparer = Executor("batching-prepare")
+        work = [self._until_drained()]
+        if self.engine.prepares:
+            concurrently = inspect.iscoroutinefunction(runner.prepare)
+            prepare = self._costing(runner, executor if concurrently else preparer, preparer)
+            work.append(prepare_ahead(self.queue, prepare, concurrently))
+        if isinstance(runner, ContinuousRunner):
+            feed = Feed(self.queue, runner.spare)
+            work.append(feed.watch(executor.start(runner.serve, feed)))
+        elif isinstance(runner, BatchRunner):
+            executor.threads = runner.lanes
+            finish = runner.finish if runner.finishes else None
+            drain = ClosedDrain(self.queue, lambda batch: executor.start(runner.run, batch), finish, runner.lanes, True)
+            work.append(drain.run())
+        tasks = [asyncio.create_task(each) for each in work]
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        preparer.close()
+        for task in done:
+            task.result()
+
+    async def _until_drained(self) -> None:
+        while not self._drained:
+            await self._changed.wait()
+
+    def _costing(self, runner: Runner, executor: Executor, preparer: Executor) -> Callable[[list[Entry]], Any]:
+        """The runner's `prepare`, then an estimate for each record that still has no cost."""
+
+        def with_cost(entry: Entry, outcome: Prepared | Exception) -> Prepared | Exception:
+            if not lacks_cost(entry, outcome):
+                return outcome
+            try:
+                return outcome._replace(cost=estimate(outcome.record, self.estimator, self.queue.settings.default_cost))
+            except Exception as error:
+                return error
+
+        def lacks_cost(entry: Entry, outcome: Prepared | Exception) -> bool:
+            return isinstance(outcome, Prepared) and outcome.cost is None and entry.cost == UNKNOWN_COST
+
+        async def prepare(entries: list[Entry]) -> Any:
+            outcomes = await executor.start(runner.prepare, entries)
+            if any(map(lacks_cost, entries, outcomes)):
+                return await preparer.start(lambda: list(map(with_cost, entries, outcomes)))
+            return outcomes
+
+        return prepare
+
+    def _note_failure(self, error: EngineError, lived_s: float) -> None:
+        logger.warning("%s", error)
+        earlier_s = 0.0 if lived_s > _STABLE_AFTER_S else self._back_off_s
+        self._back_off_s = min(max(2 * earlier_s, _FIRST_BACK_OFF_S), _LONGEST_BACK_OFF_S)
+        self._retry_at = time.monotonic() + self._back_off_s
+        with self.queue.lock:
+            self.state, self._error = "broken" if isinstance(error, BrokenProcessError) else "failed", error
+        self._tell_waiters(error)
+
+    def _tell_waiters(self, error: EngineError) -> None:
+        self.queue.fail_all(error)
+        while self._starters:
+            resolve(self._starters.pop(), error=error)
+
+
+class _Registry:
+    """The hosts of this process."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.pid = os.getpid()
+        self.lock = threading.Lock()
+        self.hosts: weakref.WeakValueDictionary[Hashable, Host] = weakref.WeakValueDictionary()
+        self.active: dict[Hashable, Host] = {}
+        self.loading: set[Host] = set()
+
+    def host_for(self, engine: Engine, chosen: Mapping[str, Any], estimator: UserFunction | None) -> Host:
+        key = engine.identity, frozenset(chosen.items()), estimator and estimator.identity
+        with self.lock:
+            host = self.hosts.get(key)
+            if host is None:
+                host = self.hosts[key] = Host(engine, chosen, estimator)
+            return host
+
+    def wind_down(self) -> None:
+        """Give running calls a moment to end: a thread that is inside torch when Python exits aborts the process."""
+        busy = [host for host in list(self.active.values()) if host.state == "ready"]
+        for host in busy:
+            host.queue.cancel_where(lambda _: True)
+        deadline = time.monotonic() + _EXIT_TIMEOUT_S
+        while any(host.queue.ledger.is_busy for host in busy) and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+
+registry = _Registry()
+atexit.register(registry.wind_down)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=registry.reset)
+
+
+def settings_from(chosen: Mapping[str, Any], preferred: Mapping[str, Any] | None = None) -> Settings:
+    """A worker's settings: what its user chose, over what its engine prefers."""
+    fields = {"isolate_failures": True, **(preferred or {})}
+    if "max_batch_size" in fields and "min_batch_size" in chosen:
+        fields["max_batch_size"] = max(fields["max_batch_size"], chosen["min_batch_size"])
+    return Settings(**(fields | dict(chosen)))
+
+
+def _in_clean_context(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    """A background task would otherwise keep the Flyte context of whichever task happened to start it."""
+    return asyncio.create_task(work, context=contextvars.Context())
