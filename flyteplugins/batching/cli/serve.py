@@ -1,0 +1,80 @@
+"""`flyte batching serve`."""
+
+import os
+from collections.abc import Sequence
+
+import click
+
+from ..errors import needs_extra
+from .choice import choose_worker, model_options, with_settings
+
+
+@click.command()
+@click.argument("reference", metavar="[MODULE:WORKER]", required=False)
+@model_options
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free port.")
+@click.option(
+    "--concurrency",
+    type=click.Choice(["batched", "serial"]),
+    help="Whether requests share calls.  [default: the worker's mode]",
+)
+@click.option("--batch-max-requests", type=click.IntRange(min=1), help="The most requests that share a call.")
+@click.option(
+    "--allow-uri",
+    "uri_prefixes",
+    metavar="PREFIX",
+    multiple=True,
+    help="A folder or bucket path under which clients may name files. Repeatable.",
+)
+@click.option(
+    "--allow-adapter",
+    "adapters",
+    metavar="[NAME=]ADAPTER",
+    multiple=True,
+    help="A LoRA folder or hub name that clients may use, under NAME if given. Repeatable.",
+)
+@click.option(
+    "--allow-unauthenticated", is_flag=True, help="Listen beyond loopback although FLYTE_BATCHING_TOKEN is not set."
+)
+@click.option(
+    "--drain-timeout",
+    "drain_timeout_s",
+    metavar="SECONDS",
+    type=click.FloatRange(min=0),
+    default=120,
+    show_default=True,
+    help="How long accepted requests get to finish after SIGTERM.",
+)
+def serve(
+    reference: str | None,
+    model: str | None,
+    engine: str | None,
+    assignments: Sequence[str],
+    host: str,
+    port: int,
+    concurrency: str | None,
+    batch_max_requests: int | None,
+    uri_prefixes: Sequence[str],
+    adapters: Sequence[str],
+    allow_unauthenticated: bool,
+    drain_timeout_s: float,
+) -> None:
+    """Serve a worker or a batched task over HTTP, so that the tasks of many pods share its batches.
+
+    With FLYTE_BATCHING_TOKEN set, clients must send that bearer token.
+    """
+    try:
+        with needs_extra("serve"):
+            from ..serving import Access, SetupError, serve
+    except ModuleNotFoundError as error:
+        raise click.ClickException(str(error)) from error
+
+    stated = {"mode": concurrency, "max_batch_requests": batch_max_requests}
+    worker = choose_worker(reference, model, engine, assignments)
+    worker = with_settings(worker, **{name: value for name, value in stated.items() if value is not None})
+    try:
+        access = Access.from_flags(os.environ, uri_prefixes, adapters, allow_unauthenticated)
+        raise SystemExit(serve(worker, access, host, port, drain_timeout_s))
+    except SetupError as error:
+        raise click.ClickException(str(error)) from error
