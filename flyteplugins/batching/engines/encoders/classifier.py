@@ -1,0 +1,61 @@
+"""Labels and scores, as transformers' text-classification pipeline gives them."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+from ...errors import RecordError
+from ...records import Classification
+from ..torch_setup import choose_device, choose_dtype
+from .engine import Encoder
+from .runner import EncoderRunner, from_function
+from .tokens import Text, stock_tokenizer, valid_text
+
+
+def load_classifier(engine: Encoder) -> EncoderRunner:
+    if not isinstance(engine.model, str):
+        return Classifier(*from_function(engine, engine.model))
+    device = choose_device(engine.device)
+    model, loading = AutoModelForSequenceClassification.from_pretrained(
+        engine.model, revision=engine.revision, dtype=choose_dtype(engine.dtype, device), output_loading_info=True
+    )
+    if missing := sorted(loading["missing_keys"]):
+        raise ValueError(
+            f"{engine.model} has no weights for {', '.join(missing[:3])}, so its scores would be random; "
+            "use a model that was trained to classify or rerank"
+        )
+    return Classifier(model.to(device), AutoTokenizer.from_pretrained(engine.model, revision=engine.revision))
+
+
+class Classifier(EncoderRunner):
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        config = model.config
+        config.use_cache = False
+        self._labels: list[str] = [config.id2label[index] for index in range(config.num_labels)]
+        self._problem = config.problem_type
+        super().__init__(model, config, {None: stock_tokenizer(tokenizer, config, pairs=True)})
+
+    def read(self, record: Any) -> Text:
+        match record:
+            case str():
+                return valid_text(record)
+            case [str(first), str(second)]:
+                return valid_text(first), valid_text(second)
+        raise RecordError(f"TorchClassifier takes a str or a pair of them, not {record!r:.80}")
+
+    def forward(self, inputs: dict[str, torch.Tensor], prompt_name: str | None) -> torch.Tensor:
+        logits: torch.Tensor = self._model(**inputs).logits.float()
+        if self._problem == "regression":
+            return logits
+        if self._problem == "multi_label_classification" or len(self._labels) == 1:
+            return logits.sigmoid()
+        return logits.softmax(-1)
+
+    def results(self, rows: NDArray[np.float32]) -> list[Classification]:
+        return [
+            Classification(self._labels[best], scores[best], dict(zip(self._labels, scores, strict=True)))
+            for best, scores in zip(rows.argmax(1).tolist(), rows.tolist(), strict=True)
+        ]

@@ -1,0 +1,80 @@
+"""Embeddings: sentence-transformers' own modules, fed our batches."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.base.modules import Transformer
+
+from ...errors import RecordError
+from ..torch_setup import choose_device, choose_dtype
+from .engine import Encoder
+from .runner import EncoderRunner, from_function
+from .tokens import Features, Text, TextTokenizer, stock_tokenizer, valid_text
+
+
+def load_embedder(engine: Encoder) -> EncoderRunner:
+    if isinstance(engine.model, str):
+        device = choose_device(engine.device)
+        arguments = {"dtype": choose_dtype(engine.dtype, device)}
+        return SentenceEmbedder(
+            SentenceTransformer(engine.model, revision=engine.revision, device=str(device), model_kwargs=arguments)
+        )
+    model, tokenizer = from_function(engine, engine.model)
+    if isinstance(model, SentenceTransformer):
+        return SentenceEmbedder(model)
+    return MeanEmbedder(model, model.config, {None: stock_tokenizer(tokenizer, model.config, pairs=False)})
+
+
+class Embedder(EncoderRunner):
+    def read(self, record: Any) -> Text:
+        if not isinstance(record, str):
+            raise RecordError(f"TorchEmbedder takes a str, not {type(record).__name__}; for many texts use map")
+        return valid_text(record)
+
+    def results(self, rows: NDArray[np.float32]) -> list[NDArray[np.float32]]:
+        return [row.copy() for row in rows]  # a view would keep its whole batch alive
+
+
+class SentenceEmbedder(Embedder):
+    """Pooling, projection, normalization and prompts are the model's own."""
+
+    def __init__(self, model: SentenceTransformer) -> None:
+        first = model[0]
+        if not isinstance(first, Transformer) or first.tokenizer is None:
+            raise TypeError(
+                f"TorchEmbedder needs a model that starts with a text Transformer, not a {type(first).__name__}; "
+                "give this one's encode to a BatchFunction"
+            )
+        first.unpad_inputs = False
+        self._dimensions = model.truncate_dim
+        self._extras: dict[str | None, Features] = {}
+        tokenizers = {}
+        default = model.prompts.get(model.default_prompt_name or "")
+        for name, prompt in {None: default, **model.prompts}.items():
+            library = functools.partial(_preprocess, first, prompt)
+            tokenizers[name] = TextTokenizer(
+                library, first.tokenizer, first.tokenizer.model_max_length, prompt=prompt or "", pairs=False
+            )
+            self._extras[name] = {key: value for key, value in library("one").items() if not torch.is_tensor(value)}
+        super().__init__(model, first.config, tokenizers)
+
+    def forward(self, inputs: dict[str, torch.Tensor], prompt_name: str | None) -> torch.Tensor:
+        vectors: torch.Tensor = self._model({**inputs, **self._extras[prompt_name]})["sentence_embedding"]
+        return vectors[:, : self._dimensions]
+
+
+class MeanEmbedder(Embedder):
+    """A bare transformers model says nothing of pooling, so a text's vector is the mean of its tokens'."""
+
+    def forward(self, inputs: dict[str, torch.Tensor], prompt_name: str | None) -> torch.Tensor:
+        hidden: torch.Tensor = getattr(self._model, "base_model", self._model)(**inputs).last_hidden_state
+        mask = inputs["attention_mask"][..., None]
+        return (hidden * mask).sum(1, dtype=torch.float32) / mask.sum(1)
+
+
+def _preprocess(module: Transformer, prompt: str | None, text: Text) -> Features:
+    return module.preprocess([text], prompt=prompt)

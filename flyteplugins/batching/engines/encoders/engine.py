@@ -1,0 +1,76 @@
+"""The descriptions of the two encoders. Importing them imports no torch."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from ...core.settings import Settings
+from ...errors import RecordError, needs_extra
+from ..base import Runner
+from ..model import ModelEngine, ModelSource
+
+# A CPU is fastest while a batch stays in its caches, and a GPU once launching kernels takes less time than running
+# them. Either way records are sorted by length among `prefetch_batches * max_batch_size` of them.
+_ON_A_CPU = {"target_batch_cost": 1_024, "max_batch_size": 128, "prefetch_batches": 16}
+_ON_A_GPU = {"target_batch_cost": 32_768, "max_batch_size": 1_024, "prefetch_batches": 8}
+
+
+class Encoder(ModelEngine):
+    """What the embedder and the classifier share."""
+
+    prepares = True
+    _option_names: tuple[str, ...]
+
+    def __init__(
+        self, model: ModelSource, *, revision: str | None = None, dtype: object = None, device: object = None
+    ) -> None:
+        self.device = None if device is None else str(device)
+        super().__init__(model, revision=revision, dtype=dtype, answers={}, tuning={"device": self.device})
+
+    def check(self, options: Mapping[str, Any]) -> Hashable:
+        for name in options:
+            if name not in self._option_names:
+                known = ", ".join(self._option_names)
+                raise RecordError(f"unknown option {name!r}; {type(self).__name__} takes {known} and exclusive")
+        if not isinstance(options.get("truncate", True), bool):
+            raise RecordError(f"truncate must be True or False, not {options['truncate']!r:.80}")
+        prompt_name = options.get("prompt_name")
+        if not isinstance(prompt_name, str | None):
+            raise RecordError(f"prompt_name must be a string, not {prompt_name!r:.80}")
+        return prompt_name  # pooling may leave the prompt out, and takes one prompt length for a batch
+
+    def preferred_settings(self) -> Mapping[str, Any]:
+        with needs_extra("torch"):
+            from ..torch_setup import choose_device
+        return _ON_A_CPU if choose_device(self.device).type == "cpu" else _ON_A_GPU
+
+
+class TorchEmbedder(Encoder):
+    """Turns a `str` into a float32 vector, as sentence-transformers does.
+
+    `model` is a hub name, a folder, or a function that returns `(model, tokenizer)`. Options: `prompt_name`, one of the
+    model's own prompts, and `truncate=False`, which refuses an overlong text.
+    """
+
+    _option_names = ("prompt_name", "truncate")
+
+    def load(self, settings: Settings) -> Runner:
+        with needs_extra("torch"):
+            from .embedder import load_embedder
+
+            return load_embedder(self)
+
+
+class TorchClassifier(Encoder):
+    """Turns a `str`, or a pair such as a query and a passage, into a `Classification`, as transformers' pipeline does.
+
+    `model` is a hub name, a folder, or a function that returns `(model, tokenizer)`. The option `truncate=False`
+    refuses an overlong text.
+    """
+
+    _option_names = ("truncate",)
+
+    def load(self, settings: Settings) -> Runner:
+        with needs_extra("torch"):
+            from .classifier import load_classifier
+
+            return load_classifier(self)

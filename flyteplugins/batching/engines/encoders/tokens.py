@@ -1,0 +1,116 @@
+"""Records to token ids, exactly as the model's own library makes them, but in bulk and without padding."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Encoding, Tokenizer
+
+from ...errors import RecordError
+
+Text = str | tuple[str, str]
+Features = Mapping[str, Any]
+"""What a library hands its model for one record: `input_ids` of shape (1, tokens), and more."""
+
+
+class Tokens(NamedTuple):
+    """One record, cut to fit. `uncut` is its length before that, or `None` if it filled the model and may be longer."""
+
+    ids: NDArray[np.int32]
+    types: NDArray[np.int32] | None
+    uncut: int | None
+
+    @property
+    def truncated(self) -> bool:
+        return self.uncut != len(self.ids)
+
+
+class TextTokenizer:
+    """Tokenizes in Rust, off the GIL, where that gives the library's ids for some probes; else asks the library.
+
+    Models with a chat template or a tokenizer written in Python take the second way.
+    """
+
+    def __init__(self, library: Callable[[Text], Features], tokenizer: Any, limit: int, *, prompt: str, pairs: bool):
+        self.limit = limit
+        self._library = library
+        self._prompt = prompt
+        self._cuts_left = tokenizer.truncation_side == "left"
+        probes: list[Text] = [" One, TWO:\n é3 ", "one two " * min(limit, 1024) + "three"]
+        if pairs:
+            probes.append(("One?", "two three"))
+        expected = [self._ask_library(probe) for probe in probes]
+        self._has_types = expected[0].types is not None
+        self._rust = _plain_copy(tokenizer)
+        if not all(map(_same, self(probes), expected)):
+            self._rust = None
+
+    def __call__(self, texts: Sequence[Text]) -> list[Tokens]:
+        if self._rust is None:
+            return [self._ask_library(text) for text in texts]
+        if self._prompt:
+            texts = [f"{self._prompt}{text}" for text in texts]
+        return [self._fit(encoding) for encoding in self._rust.encode_batch_fast(texts)]
+
+    def _ask_library(self, text: Text) -> Tokens:
+        features = self._library(text)
+        ids = features["input_ids"][0].numpy().astype(np.int32)
+        types = features["token_type_ids"][0].numpy().astype(np.int32) if "token_type_ids" in features else None
+        return Tokens(ids, types, len(ids) if len(ids) < self.limit else None)
+
+    def _fit(self, encoding: Encoding) -> Tokens:
+        ids = np.array(encoding.ids, np.int32)
+        types = np.array(encoding.type_ids, np.int32) if self._has_types else None
+        if len(ids) <= self.limit:
+            return Tokens(ids, types, len(ids))
+        kept = self._kept(encoding)
+        return Tokens(ids[kept], None if types is None else types[kept], len(ids))
+
+    def _kept(self, encoding: Encoding) -> NDArray[np.bool_]:
+        # The tokenizer's own truncation also builds every pairing of the two texts' leftovers: gigabytes for long ones.
+        owners = np.array([-1 if owner is None else owner for owner in encoding.sequence_ids])
+        kept: NDArray[np.bool_] = owners < 0
+        shorter, longer = sorted((np.flatnonzero(owners == side) for side in (0, 1)), key=len)
+        room = self.limit - int(kept.sum())
+        share = min(len(shorter), room // 2)
+        for positions, count in (shorter, share), (longer, room - share):
+            kept[(positions[::-1] if self._cuts_left else positions)[:count]] = True
+        return kept
+
+
+def stock_tokenizer(tokenizer: Any, config: Any, *, pairs: bool) -> TextTokenizer:
+    """Tokenizes as transformers does with `truncation=True`, but never past the model's last position."""
+    positions = getattr(config, "max_position_embeddings", -1)
+    limit = min(tokenizer.model_max_length, positions if positions > 0 else sys.maxsize)
+
+    def library(text: Text) -> Any:
+        sides = (text,) if isinstance(text, str) else text
+        return tokenizer(*([side] for side in sides), truncation=True, max_length=limit, return_tensors="pt")
+
+    return TextTokenizer(library, tokenizer, limit, prompt="", pairs=pairs)
+
+
+def valid_text(text: str) -> str:
+    """Refuses a lone surrogate, which would fail every text that is tokenized with it."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RecordError(f"the text is not valid Unicode: {error}") from error
+    return text
+
+
+def _plain_copy(tokenizer: Any) -> Tokenizer | None:
+    """A copy, because transformers rewrites the original's padding and truncation on every call."""
+    if not isinstance(getattr(tokenizer, "backend_tokenizer", None), Tokenizer):
+        return None
+    copy = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    copy.no_padding()
+    copy.no_truncation()
+    copy.encode_special_tokens = tokenizer.split_special_tokens
+    return copy
+
+
+def _same(ours: Tokens, theirs: Tokens) -> bool:
+    return np.array_equal(ours.ids, theirs.ids) and np.array_equal(ours.types, theirs.types)  # type: ignore[arg-type]
