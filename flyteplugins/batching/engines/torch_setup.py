@@ -1,7 +1,10 @@
 """Where a torch model runs, in which precision, and on how many threads."""
 
+import contextlib
+import gc
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -29,6 +32,21 @@ def choose_dtype(dtype: str | None, device: torch.device) -> torch.dtype:
     if device.type != "cuda":
         return torch.float32
     return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+
+
+@contextlib.contextmanager
+def running_on(device: torch.device) -> Iterator[None]:
+    """Set this thread up for inference on the device."""
+    respect_cpu_quota()
+    with torch.inference_mode(), torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        yield
+
+
+def release_memory(device: torch.device) -> None:
+    """Hand a GPU's memory back, once the last reference to a model is gone."""
+    if device.type == "cuda":
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def respect_cpu_quota() -> None:

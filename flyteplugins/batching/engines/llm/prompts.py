@@ -37,9 +37,15 @@ class Score:
 
 
 class Prompts:
-    """Tokenizes and checks records for one model. `max_len` bounds a prompt and its output together."""
+    """Tokenizes and checks records for one model. `max_len` bounds a prompt and its output together.
 
-    def __init__(self, engine: LLMEngine, tokenizer: Any, *, max_len: int, vocab_size: int) -> None:
+    `continues` is false for an encoder-decoder, whose output is a text of its own.
+    """
+
+    def __init__(
+        self, engine: LLMEngine, tokenizer: Any, *, max_len: int, vocab_size: int, continues: bool = True
+    ) -> None:
+        self._continues = continues
         self._engine = engine
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
@@ -52,6 +58,8 @@ class Prompts:
             if unused := sorted(given.keys() - {"adapter"}):
                 raise RecordError(f"a Choice takes only the option adapter, not {', '.join(unused)}")
             return self._score(record, Options(adapter=options.adapter))
+        if options.schema is not None and options.ignore_eos:
+            raise RecordError("ignore_eos can't go with schema, whose output ends when the JSON does")
         prompt = self._checked(self._token_ids(record) if isinstance(record, list) else self._encode(record)[1])
         room = self.max_len - len(prompt)
         return Generate(prompt, dataclasses.replace(options, max_tokens=room) if room < options.max_tokens else options)
@@ -61,7 +69,7 @@ class Prompts:
         if not isinstance(texts, list | tuple) or not texts or not all(isinstance(t, str) and t for t in texts):
             raise RecordError(f"a Choice's options must be a list of strings, none of them empty, not {texts!r:.80}")
         text, prompt = self._encode(choice.prompt)
-        endings = [self._ending(text[-_CONTEXT_CHARS:], option) for option in texts]
+        endings = [self._ending(text[-_CONTEXT_CHARS:] if self._continues else "", option) for option in texts]
         longest = len(self._checked(prompt)) + max(map(len, endings))
         if longest > self.max_len:
             raise RecordError(f"prompt and longest option have {longest:,} tokens; the model takes {self.max_len:,}")

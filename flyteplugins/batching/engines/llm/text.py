@@ -17,13 +17,13 @@ class Output:
     Tokens are decoded only when text is asked for, or to look for a stop string.
     """
 
-    def __init__(self, job: Generate, tokenizer: Any, end_tokens: Collection[int]) -> None:
+    def __init__(self, job: Generate, tokenizer: Any, end_tokens: Collection[int], continues: bool = True) -> None:
         self.token_ids: list[int] = []
         self.finish_reason: str | None = None
         self._job = job
         self._tokenizer = getattr(tokenizer, "backend_tokenizer", tokenizer)
         self._end_tokens = () if job.options.ignore_eos else end_tokens
-        self._context = job.prompt[-_CONTEXT:]
+        self._context = job.prompt[-_CONTEXT:] if continues else []
         self._undecoded: list[int] = []
         self._text = ""
         self._taken = 0

@@ -1,0 +1,74 @@
+"""LoRA adapters, each applied by peft to a twin of the model, so that the base is never touched."""
+
+import asyncio
+import functools
+import threading
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...core.faults import is_out_of_memory
+from ...errors import RecordError, needs_extra
+from ..llm.adapters import adapter_folder
+from .models import twin
+
+_KEPT_LOADED = 16
+
+# The other ways to initialize an adapter rewrite the base weights, which all twins share.
+_PLAIN_STARTS = True, False, "gaussian", "eva", "orthogonal"
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    """`identity` names its pages in the prefix cache without keeping the model alive. It is new with each load."""
+
+    model: Any
+    identity: object = field(default_factory=object)
+
+
+class Adapters:
+    """Loads each adapter once, on a thread, and keeps the latest few. Used from one event loop."""
+
+    def __init__(self, base: Any) -> None:
+        self._base = base
+        self._applying = threading.Lock()
+
+    async def get(self, name: str) -> Adapter:
+        adapter: Adapter = await self._cached(name)
+        return adapter
+
+    @functools.cached_property
+    def _cached(self) -> Any:
+        from async_lru import alru_cache
+
+        @alru_cache(maxsize=_KEPT_LOADED)
+        async def load(name: str) -> Adapter:
+            return await asyncio.to_thread(self._load, name)
+
+        return load
+
+    def _load(self, name: str) -> Adapter:
+        folder = str(adapter_folder(name))
+        with self._applying:
+            return _apply(self._base, name, folder)
+
+
+def _apply(base: Any, name: str, folder: str) -> Adapter:
+    with needs_extra("torch"):
+        import peft
+
+    try:
+        config = peft.LoraConfig.from_pretrained(folder)
+        weights = peft.load_peft_weights(folder, device="cpu")
+        if config.init_lora_weights not in _PLAIN_STARTS or any("lora_" not in key for key in weights):
+            raise ValueError("it replaces weights of the base; merge it into the model instead")
+        if getattr(config, "alora_invocation_tokens", None) or config.layer_replication:
+            raise ValueError("activated LoRA and replicated layers are not supported")
+        adapted = peft.PeftModel(twin(base), config, autocast_adapter_dtype=False)
+        outcome = peft.set_peft_model_state_dict(adapted, weights)
+        if strays := [*outcome.unexpected_keys, *(key for key in outcome.missing_keys if "lora_" in key)]:
+            raise ValueError(f"its layers are not the model's, such as {strays[0]}")
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        raise RecordError(f"adapter {name!r} does not fit this model: {error!s:.300}") from error
+    return Adapter(adapted.get_base_model().eval().requires_grad_(False))
