@@ -1,0 +1,44 @@
+"""What a task does around its function, on either SDK."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+
+from ..core.callers import Caller, acting_as
+from ..engines.functions import digest
+from ..errors import BatchingError, EngineError, RecordError
+from ..worker import Worker
+
+
+def checked_workers(workers: Sequence[object]) -> tuple[Worker, ...]:
+    for worker in workers:
+        if not isinstance(worker, Worker):
+            raise TypeError(f"expected a Worker, such as Worker(TorchLLM(model)) or a task's .worker, not {worker!r}")
+    return tuple(worker for worker in workers if isinstance(worker, Worker))
+
+
+def salted(text: str, workers: Sequence[Worker]) -> str:
+    """A cache salt or version that changes whenever the workers' answers may."""
+    suffix = "-" + digest(*(worker.engine.fingerprint for worker in workers))
+    return text.removesuffix(suffix) + suffix
+
+
+@contextlib.contextmanager
+def as_one_caller(sdk_error: Callable[[BatchingError], Exception]) -> Iterator[None]:
+    """The block's requests take one turn, and are cancelled if it fails or is aborted. Our errors become the SDK's."""
+    caller = Caller()
+    try:
+        with acting_as(caller):
+            yield
+    except BaseException as error:
+        caller.abort()
+        if (ours := _deciding_error(error)) is None:
+            raise
+        raise sdk_error(ours) from error
+
+
+def _deciding_error(error: BaseException) -> BatchingError | None:
+    """Our error, also from inside a `TaskGroup`'s. One bad record dooms a retry, whatever else went wrong."""
+    if isinstance(error, BaseExceptionGroup):
+        ours = [each for each in map(_deciding_error, error.exceptions) if each is not None]
+        return min(ours, key=lambda each: isinstance(each, EngineError), default=None)
+    return error if isinstance(error, RecordError | EngineError) else None

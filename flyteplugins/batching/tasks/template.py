@@ -1,0 +1,82 @@
+"""The Flyte 2 task that the decorators register."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ParamSpec, TypeVar
+
+import flyte
+import flyte.errors
+from flyte.extend import AsyncFunctionTaskTemplate
+
+from ..errors import BatchingError, RecordError
+from ..worker import Worker
+from .running import as_one_caller, salted
+from .sharing import unserved, warn_of_policy
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+@dataclass(kw_only=True)
+class WorkerTask(AsyncFunctionTaskTemplate[P, R, Callable[P, R]]):
+    """A task that uses `workers`. Copies made by `override` keep them, and keep their fingerprints in the cache key."""
+
+    workers: tuple[Worker, ...] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()  # type: ignore[no-untyped-call]
+        cache = self.cache
+        if isinstance(cache, flyte.Cache) and cache.is_enabled():
+            if cache.version_override is None:
+                self.cache = dataclasses.replace(cache, salt=salted(cache.salt, self.workers))
+            else:  # Flyte ignores the salt beside a stated version
+                self.cache = dataclasses.replace(cache, version_override=salted(cache.version_override, self.workers))
+
+    @property
+    def worker(self) -> Worker:
+        """Its one worker, for bulk `map`, stats and serving."""
+        if len(self.workers) != 1:
+            raise AttributeError(f"{self.name} uses {len(self.workers)} workers, not one")
+        return self.workers[0]
+
+    async def execute(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        context = flyte.ctx()
+        concurrency = None if self.reusable is None else self.reusable.concurrency
+        warn_of_policy(unserved(self.workers, self.env_vars), concurrency, bool(context and context.is_in_cluster()))
+        with as_one_caller(_flyte_error):
+            return await super().execute(*args, **kwargs)
+
+
+def register(
+    env: flyte.TaskEnvironment, fn: Callable[P, R], workers: tuple[Worker, ...], options: Mapping[str, Any]
+) -> WorkerTask[P, R]:
+    """Let `env` check the options and build its task, then put ours in that one's place."""
+    plain = env.task(**options)(fn if inspect.iscoroutinefunction(fn) else _posing_as_async(fn))
+    fields = {field.name: getattr(plain, field.name) for field in dataclasses.fields(plain) if field.init}
+    task = env.tasks[plain.name] = _class_like(type(plain))(**fields | {"func": fn, "workers": workers})
+    return task
+
+
+def _posing_as_async(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`env.task` refuses a `def` where tasks run concurrently, though Flyte gives each a thread of its own."""
+
+    @functools.wraps(fn)
+    async def stand_in() -> None: ...
+
+    return stand_in
+
+
+@functools.cache
+def _class_like(template: type) -> type[WorkerTask[Any, Any]]:
+    if template is AsyncFunctionTaskTemplate:
+        return WorkerTask
+    return dataclasses.make_dataclass(template.__name__, [], bases=(WorkerTask, template), kw_only=True)  # a plugin's
+
+
+def _flyte_error(error: BatchingError) -> Exception:
+    if isinstance(error, RecordError):
+        return flyte.errors.NonRecoverableError(str(error), code="RecordError")
+    return flyte.errors.RuntimeUserError("EngineError", str(error))
