@@ -19,6 +19,10 @@ class EngineError(BatchingError):
 class CallTimeoutError(EngineError, TimeoutError):
     """A call ran past `call_timeout_s`."""
 
+    @classmethod
+    def after(cls, timeout_s: float | None) -> "CallTimeoutError":
+        return cls(f"a call ran past call_timeout_s={timeout_s}")
+
 
 class BrokenProcessError(EngineError):
     """Loading again can't help: only a new process can."""

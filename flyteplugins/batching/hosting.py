@@ -229,10 +229,13 @@ class Host:
             feed = Feed(self.queue, runner.spare)
             work.append(feed.watch(executor.start(runner.serve, feed)))
         elif isinstance(runner, BatchRunner):
-            executor.threads = runner.lanes
-            finish = runner.finish if runner.finishes else None
-            drain = ClosedDrain(self.queue, lambda batch: executor.start(runner.run, batch), finish, runner.lanes, True)
-            work.append(drain.run())
+            drain = ClosedDrain(self.queue, runner.finish if runner.finishes else None, mortal=True)
+            if inspect.iscoroutinefunction(runner.run):
+                work.append(drain.watch(executor.start(drain.serve_async, runner.run)))
+            else:
+                executor.threads, timeout_s = runner.lanes, self.queue.settings.call_timeout_s
+                run = lambda batch: executor.wait_for(runner.run(batch), timeout_s)
+                work += [drain.watch(executor.start(drain.serve, run)) for _ in range(runner.lanes)]
         tasks = [asyncio.create_task(each) for each in work]
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         for task in tasks:

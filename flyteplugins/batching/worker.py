@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar
 from .core.batchers import ALIASES, costs_for, without_aliases
 from .core.callers import acting_as, current_caller
 from .core.costs import checked_cost, estimate
-from .core.entries import UNKNOWN_COST, Entry, Request
+from .core.entries import NO_OPTIONS, UNKNOWN_COST, Entry, Request
 from .core.keys import by_value
 from .core.queue import Queue
 from .core.requests import MakeEntry, imap_all, map_all, stream_one, submit_all, ticket_for, wait_for_room
@@ -114,9 +114,9 @@ class Worker:
         if host is None or host.state != "ready" or host.closing or host.pid != registry.pid or inside.get() is host:
             host = await self._open_host()
         queue = host.queue
-        request = Request(exclusive or queue.settings.mode == "serial")
+        request = queue.request_for_one(exclusive, host.engine.has_hooks)
         cost = estimated_cost if estimated_tokens is None else estimated_tokens
-        entry = _entry(host, request, record, 0, options, host.engine.check, key, cost)
+        entry = _entry(host, request, record, 0, options or NO_OPTIONS, host.engine.check, key, cost)
         ticket = ticket_for(queue, entry)
         if isinstance(entry.error, Exception):
             queue.refuse(entry, entry.error)
@@ -237,7 +237,7 @@ def _request(
     host: Host, options: dict[str, Any], costs: Sequence[int | None] | None = None
 ) -> tuple[Request, MakeEntry]:
     """A request of many rows, and how to make their entries. Options that are wrong for every row raise here."""
-    request = Request(options.pop("exclusive", False) or host.queue.settings.mode == "serial")
+    request = Request(options.pop("exclusive", False) or host.queue.settings.mode == "serial", host.engine.has_hooks)
     key = options.pop("key", None)
     checked: list[Hashable] = []
 

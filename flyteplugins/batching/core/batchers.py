@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, NoReturn, Self, TypeVar
 
 from .closed import ClosedDrain
 from .costs import checked_cost, estimate
@@ -12,7 +12,6 @@ from .queue import Queue
 from .requests import submit_all, ticket_for, wait_for_room
 from .settings import Mode, Settings
 from .stats import BatchStats
-from .threads import start_here
 
 RecordT = TypeVar("RecordT")
 ResultT = TypeVar("ResultT")
@@ -67,6 +66,7 @@ class DynamicBatcher(Generic[RecordT, ResultT]):
         )
         self._queue = Queue(self._settings)
         self._drain: asyncio.Task[None] | None = None
+        self._open_on: asyncio.AbstractEventLoop | None = None
 
     @property
     def stats(self) -> BatchStats:
@@ -83,10 +83,10 @@ class DynamicBatcher(Generic[RecordT, ResultT]):
         if self.is_running:
             raise RuntimeError(f"{type(self).__name__} is already running")
         self._abandon()
-        self._queue.closing = False
+        self._open_on, self._queue.closing = asyncio.get_running_loop(), False
         self._queue.ledger.set_open(True)
-        drain = ClosedDrain(self._queue, lambda batch: start_here(self._process_fn, [entry.record for entry in batch]))
-        self._drain = asyncio.create_task(drain.run(), name="batcher")
+        serving = ClosedDrain(self._queue).serve_async(lambda batch: self._process_fn([each.record for each in batch]))
+        self._drain = asyncio.create_task(serving, name="batcher")
         self._drain.add_done_callback(lambda task: task is self._drain and self._abandon())
 
     async def stop(self) -> None:
@@ -95,7 +95,7 @@ class DynamicBatcher(Generic[RecordT, ResultT]):
             return
         drain, queue = self._check_loop(), self._queue
         if not queue.closing:
-            queue.closing = True
+            self._open_on, queue.closing = None, True
             queue.runnable.set()
             try:
                 while len(queue):
@@ -122,7 +122,9 @@ class DynamicBatcher(Generic[RecordT, ResultT]):
         exclusive: bool = False,
     ) -> list[asyncio.Future[ResultT]]:
         """Queue records as one request, and return a future for each."""
-        request, rows = self._request(exclusive), list(records)
+        request, rows = Request(exclusive or self._settings.mode == "serial"), list(records)
+        if request.loop is not self._open_on:
+            self._refuse()
         stated = costs_for(rows, estimated_cost)
         key = None if key is None else by_value(key)
         return await submit_all(
@@ -139,20 +141,19 @@ class DynamicBatcher(Generic[RecordT, ResultT]):
     async def _submit(
         self, record: RecordT, cost: int | None, key: Hashable, exclusive: bool
     ) -> asyncio.Future[ResultT]:
-        entry = Entry(
-            self._request(exclusive), record, self._cost(record, cost), None if key is None else by_value(key)
-        )
-        ticket = ticket_for(self._queue, entry)
-        if (wait := self._queue.add([entry])) is not None:
+        queue = self._queue
+        request = queue.request_for_one(exclusive)
+        if request.loop is not self._open_on:
+            self._refuse()
+        entry = Entry(request, record, self._cost(record, cost), None if key is None else by_value(key))
+        ticket = ticket_for(queue, entry)
+        if (wait := queue.add([entry])) is not None:
             await wait_for_room(wait, ticket)
         return ticket
 
-    def _request(self, exclusive: bool) -> Request:
-        request, drain = Request(exclusive or self._settings.mode == "serial"), self._drain
-        if drain is None or drain.get_loop() is not request.loop or drain.done() or self._queue.closing:
-            self._check_loop()
-            raise self._not_running()
-        return request
+    def _refuse(self) -> NoReturn:
+        self._check_loop()
+        raise self._not_running()
 
     def _cost(self, record: RecordT, stated: int | None) -> int:
         if stated is not None:
@@ -174,6 +175,7 @@ class DynamicBatcher(Generic[RecordT, ResultT]):
 
     def _abandon(self) -> None:
         """Whatever the last drain left behind can never run."""
+        self._open_on = None
         self._queue.cancel_where(lambda _: True)
         self._queue.ledger.set_open(False)
 

@@ -1,5 +1,6 @@
 """Who is asking: the unit of fairness and of abort."""
 
+import asyncio
 import contextlib
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
@@ -10,12 +11,18 @@ class Caller:
 
     def __init__(self) -> None:
         self.aborted = False
-        self.on_abort: set[Callable[[Caller], None]] = set()
+        self._cancels: set[Callable[[Caller], None]] = set()
+
+    def enlist(self, cancel: Callable[["Caller"], None]) -> None:
+        """A queue is about to take its records, which `cancel` withdraws."""
+        self._cancels.add(cancel)
+        if self.aborted:
+            raise asyncio.CancelledError
 
     def abort(self) -> None:
         """Cancel its unfinished records on every batcher, and any that it submits later. Safe from any thread."""
         self.aborted = True
-        for cancel in list(self.on_abort):
+        for cancel in list(self._cancels):
             cancel(self)
 
 

@@ -1,19 +1,21 @@
 """The closed drain: a batch is chosen when the engine can take it, not before."""
 
-import asyncio
 import logging
 import math
+import threading
 import time
 import traceback
-from collections.abc import Awaitable, Callable, Mapping, Set
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Set
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import BrokenProcessError, CallTimeoutError, EngineError
+from .drain import Drain
 from .entries import ENDED, Entry
-from .faults import is_out_of_memory, poisons_cuda
+from .faults import contained, is_out_of_memory, poisons_cuda
 from .pacing import MemoryBudget
 from .queue import Queue
-from .threads import Job
+from .threads import STUCK_AFTER_S, control, start_here
 
 logger = logging.getLogger(__name__)
 
@@ -21,136 +23,163 @@ logger = logging.getLogger(__name__)
 _MOST_WASTED_BATCHES = 4
 
 
-class ClosedDrain:
-    """Runs batches through `call`, and each result through `finish`, if given.
+@dataclass(eq=False)
+class _Call:
+    batch: list[Entry]
+    began: float = field(default_factory=time.monotonic)
+    results: Any = None
+    error: Exception | None = None
 
-    With `mortal`, an `EngineError` or a poisoned CUDA context ends `run`; otherwise it only fails its batch.
+
+class ClosedDrain(Drain):
+    """Runs batches on the engine's own thread or loop, so nothing has to be woken between two of them.
+
+    Each result goes through `finish`, if given. With `mortal`, an `EngineError` or a poisoned CUDA context ends the
+    drain; otherwise it only fails its batch.
     """
 
     def __init__(
-        self,
-        queue: Queue,
-        call: Callable[[list[Entry]], Job],
-        finish: Callable[[Entry, Any], Awaitable[Any]] | None = None,
-        lanes: int = 1,
-        mortal: bool = False,
+        self, queue: Queue, finish: Callable[[Entry, Any], Awaitable[Any]] | None = None, mortal: bool = False
     ) -> None:
-        self._queue = queue
+        super().__init__(queue)
         self._settings = queue.settings
-        self._call = call
         self._finish = finish
-        self._lanes = lanes
         self._mortal = mortal
         self._memory = MemoryBudget(queue.settings.target_batch_cost)
-        self._patience = queue.patience
-        self._choosing = asyncio.Lock()
-        self._finishing = asyncio.Semaphore(queue.settings.window)
-        self._tasks = asyncio.TaskGroup()
+        self._choosing = threading.Lock()
+        self._calls: set[_Call] = set()
+        self._finishing = 0
+        self._give_up_at = math.inf
 
-    async def run(self) -> None:
-        """Drain until cancelled."""
-        try:
-            async with self._tasks:
-                for _ in range(self._lanes):
-                    self._tasks.create_task(self._run_lane())
-        except ExceptionGroup as group:
-            raise group.exceptions[0] from group.exceptions[0].__cause__
+    def serve(self, run: Callable[[list[Entry]], Any]) -> None:
+        """Drain on this thread until stopped. Several threads may do so at once."""
+        while not self.stopping:
+            with self._choosing:
+                batch, wait_s = self._choose()
+                if not batch and not self.stopping:
+                    self._queue.runnable.wait_sync(wait_s)
+            for call in self._calls_for(batch):
+                try:
+                    call.results = run(call.batch)
+                except BaseException as error:
+                    call.error = contained(error)
 
-    async def _run_lane(self) -> None:
-        while True:
-            await self._run_batch(await self._next_batch())
+    async def serve_async(self, run: Callable[[list[Entry]], Awaitable[Any]]) -> None:
+        """Drain on this loop until stopped."""
+        while not self.stopping:
+            batch, wait_s = self._choose()
+            if not batch:
+                await self._queue.runnable.wait(wait_s)
+            for call in self._calls_for(batch):
+                try:
+                    call.results = await start_here(run, call.batch).within(self._settings.call_timeout_s)
+                except Exception as error:
+                    call.error = error
 
-    async def _next_batch(self) -> list[Entry]:
+    def is_stalled(self, timeout_s: float) -> bool:
+        # A call that merely ends late fails by itself, and the engine lives on.
+        return any(time.monotonic() - call.began > timeout_s + STUCK_AFTER_S for call in list(self._calls))
+
+    def _choose(self) -> tuple[list[Entry], float | None]:
+        """The next batch, or else the longest to wait before asking again."""
         queue, policy, settings = self._queue, self._queue.policy, self._settings
-        give_up_at = math.inf
-        async with self._choosing:
-            while True:
-                with queue.lock:
-                    now, wake_at = time.monotonic(), None
-                    leader = (
-                        None if queue.paused else policy.leader(now - (0 if queue.closing else settings.max_wait_s))
-                    )
-                    if leader is not None:
-                        give_up_at = min(give_up_at, now + settings.batch_timeout_s)
-                        wake_at = give_up_at if queue.is_preparing else self._patience.until
-                        if wake_at <= now or queue.closing or policy.is_full(leader):
-                            batch = policy.take_batch(leader)
-                            queue.start(batch)
-                            return batch
-                    elif policy.size and not queue.paused:
-                        wake_at = policy.oldest_queued_at() + settings.max_wait_s
-                await queue.runnable.wait(None if wake_at is None else wake_at - now)
+        with queue.lock:
+            if self.stopping or queue.paused or not policy.size or self._finishing >= settings.window:
+                self._give_up_at = math.inf
+                return [], None
+            now = time.monotonic()
+            leader = policy.leader(overdue=now if queue.closing else now - settings.max_wait_s)
+            if leader is None:
+                return [], policy.oldest_queued_at() + settings.max_wait_s - now
+            self._give_up_at = min(self._give_up_at, now + settings.batch_timeout_s)
+            start_at = self._give_up_at if queue.is_preparing else queue.patience.until
+            if now < start_at and not (queue.closing or policy.is_full(leader)):
+                return [], start_at - now
+            self._give_up_at = math.inf
+            batch = policy.take_batch(leader)
+            queue.start(batch)
+            return batch, None
 
-    async def _run_batch(self, batch: list[Entry]) -> None:
-        """Run a batch, in ever smaller parts while a part runs out of memory or hides a bad record."""
+    def _calls_for(self, batch: list[Entry]) -> Iterator[_Call]:
+        """The calls to make for a batch: ever smaller parts, while one runs out of memory or hides a bad record."""
         parts, wasted = [batch], 0
         too_costly: list[int] = []
         one_is_too_large = False
         while parts:
             part = [entry for entry in parts.pop() if entry.state != ENDED]
-            if not part or (error := await self._try(part)) is None:
+            if not part:
+                continue
+            call, cost = self._begin(part)
+            yield call
+            if (error := self._end(call, cost)) is None:
                 continue
             if out_of_memory := is_out_of_memory(error):
-                traceback.clear_frames(error.__traceback__)  # its frames hold the tensors
-                too_costly.append(self._queue.policy.cost_of(part))
+                traceback.clear_frames(error.__traceback__)  # they hold the tensors
+                too_costly.append(cost)
                 one_is_too_large |= len(part) == 1
-            if (
-                len(part) == 1
-                or isinstance(error, EngineError)
-                or not (out_of_memory or self._settings.isolate_failures)
-            ):
-                logger.log(
-                    logging.DEBUG if len(part) == 1 else logging.ERROR, "%d records failed: %r", len(part), error
-                )
+            can_split = out_of_memory or (self._settings.isolate_failures and not isinstance(error, EngineError))
+            if can_split and len(part) > 1:
+                wasted += len(part)
+                size = 1 if wasted > _MOST_WASTED_BATCHES * len(batch) else (len(part) + 1) // 2
+                parts += reversed([part[start : start + size] for start in range(0, len(part), size)])
+            else:
+                logger.log(logging.DEBUG if can_split else logging.ERROR, "%d records failed: %r", len(part), error)
                 self._queue.fail(part, error)
-                continue
-            del error
-            wasted += len(part)
-            size = 1 if wasted > _MOST_WASTED_BATCHES * len(batch) else (len(part) + 1) // 2
-            parts += reversed([part[start : start + size] for start in range(0, len(part), size)])
         if too_costly and not one_is_too_large:  # one huge record says nothing about what else fits
             self._memory.overflowed(min(too_costly))
-        with self._queue.lock:
-            self._queue.ledger.totals["out_of_memory"] += len(too_costly)
-            self._queue.policy.budget = self._memory.value
+        self._queue.policy.budget = self._memory.value
 
-    async def _try(self, batch: list[Entry]) -> Exception | None:
-        """Make one call. Deliver its results, or return its error."""
-        queue, cost, began = self._queue, self._queue.policy.cost_of(batch), time.monotonic()
+    def _begin(self, batch: list[Entry]) -> tuple[_Call, int]:
+        ledger, cost = self._queue.ledger, self._queue.policy.cost_of(batch)
+        with self._queue.lock:
+            ledger.called(batch, self._settings.max_batch_size, cost, cost - sum([entry.cost for entry in batch]))
+            ledger.work(+1)
+            self._calls.add(call := _Call(batch))
+        return call, cost
+
+    def _end(self, call: _Call, cost: int) -> Exception | None:
+        """Deliver a call's results, or return its error."""
+        queue, now = self._queue, time.monotonic()
         with queue.lock:
-            padding = cost - sum([entry.cost for entry in batch])
-            queue.ledger.called(batch, self._settings.max_batch_size, cost, padding)
-            queue.ledger.work(+1)
+            self._calls.discard(call)
+            queue.ledger.work(-1)
         try:
-            results = _one_each(await self._call(batch).within(self._settings.call_timeout_s), len(batch))
+            results = self._results_of(call, now)
         except Exception as error:
             if self._mortal and _is_death(error):
                 raise
+            with queue.lock:
+                queue.ledger.totals["out_of_memory"] += is_out_of_memory(error)
             return CallTimeoutError(*error.args) if isinstance(error, BrokenProcessError) else error
         finally:
-            with queue.lock:
-                queue.ledger.work(-1)
-        self._memory.fitted(cost)
+            call.results = call.error = None
         with queue.lock:
-            now = time.monotonic()
-            grace_s = min(self._settings.batch_timeout_s, (now - began) / 2)
-            self._patience.answered(len({entry.request.sender for entry in batch}), now + grace_s)
-        if self._finish is None:
-            queue.finish(zip(batch, results, strict=True))
-        else:
-            for entry, result in zip(batch, results, strict=True):
-                await self._finishing.acquire()
-                self._tasks.create_task(self._finish_one(self._finish, entry, result))
+            self._memory.fitted(cost)
+            grace_s = min(self._settings.batch_timeout_s, (now - call.began) / 2)
+            queue.patience.answered(len({entry.request.sender for entry in call.batch}), now + grace_s)
+            if self._finish is None:
+                queue.finish(zip(call.batch, results, strict=True))
+            else:
+                self._finishing += len(results)
+                for entry, result in zip(call.batch, results, strict=True):
+                    control.run(self._finish_one(self._finish, entry, result))
         return None
+
+    def _results_of(self, call: _Call, now: float) -> list[Any]:
+        if call.error is not None:
+            raise call.error
+        if now - call.began > (self._settings.call_timeout_s or math.inf):
+            raise CallTimeoutError.after(self._settings.call_timeout_s)
+        return _one_each(call.results, len(call.batch))
 
     async def _finish_one(self, finish: Callable[[Entry, Any], Awaitable[Any]], entry: Entry, result: Any) -> None:
         try:
-            if not entry.ended:
-                self._queue.finish([(entry, await finish(entry, result))])
+            self._queue.finish([(entry, await finish(entry, result))])
         except Exception as error:
             self._queue.fail([entry], error)
-        finally:
-            self._finishing.release()
+        with self._queue.lock:
+            self._finishing -= 1
+        self._queue.runnable.set()
 
 
 def _is_death(error: Exception) -> bool:
@@ -158,12 +187,9 @@ def _is_death(error: Exception) -> bool:
 
 
 def _one_each(results: Any, count: int) -> list[Any]:
-    # Each of these has a length, and would hand out its characters, keys or column names as if they were results.
-    if (
-        not hasattr(results, "__len__")
-        or isinstance(results, str | bytes | Mapping | Set)
-        or hasattr(results, "columns")
-    ):
+    # These have a length too, and would hand out their characters, keys or column names as if they were results.
+    is_misleading = isinstance(results, str | bytes | Mapping | Set) or hasattr(results, "columns")
+    if is_misleading or not hasattr(results, "__len__"):
         raise TypeError(f"process_fn must return a list, an array or a tensor of results, not {type(results).__name__}")
     rows = list(results)
     if len(rows) != count:

@@ -1,26 +1,21 @@
 """The continuous drain: a record is admitted whenever a slot frees."""
 
-import asyncio
 import time
 from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from ..errors import EngineError
+from .drain import Drain
 from .entries import Entry, Request
 from .queue import Queue
-from .threads import Job, post
-
-_STOP_TIMEOUT_S = 30.0
+from .threads import post
 
 
-class Feed:
+class Feed(Drain):
     """A continuous engine's side of the queue. Safe from any thread; one thread or task at a time may wait."""
 
     def __init__(self, queue: Queue, spare: int = 0) -> None:
-        self.stopping = False
-        """Whether `serve` must return."""
-        self._queue = queue
+        super().__init__(queue)
         self._slots = queue.settings.max_batch_size
         self._capacity = self._slots + spare
         self._held: set[Entry] = set()
@@ -110,25 +105,8 @@ class Feed:
             self._release([entry])
             self._queue.fail([entry], error)
 
-    async def watch(self, serving: Job) -> None:
-        """Raise when the engine dies or stalls. When cancelled, ask it to stop and wait until it has."""
-        timeout_s = self._queue.settings.call_timeout_s
-        try:
-            while not (await asyncio.wait([serving.done], timeout=timeout_s and timeout_s / 4))[0]:
-                if timeout_s and self._held and time.monotonic() - self._progress_at > timeout_s:
-                    self._stop()
-                    raise await serving.time_out(timeout_s)
-        except asyncio.CancelledError:
-            self._stop()
-            await serving.within(_STOP_TIMEOUT_S)
-            raise
-        self._stop()
-        await serving
-        raise EngineError("the engine stopped unasked")
-
-    def _stop(self) -> None:
-        self.stopping = True
-        self._queue.runnable.set()
+    def is_stalled(self, timeout_s: float) -> bool:
+        return bool(self._held) and time.monotonic() - self._progress_at > timeout_s
 
     def _hold(self, entries: list[Entry]) -> None:
         now = time.monotonic()

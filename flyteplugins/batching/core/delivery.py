@@ -2,25 +2,27 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .entries import Entry
 from .threads import post
+
+if TYPE_CHECKING:
+    from .queue import Queue
 
 
 class Ticket(asyncio.Future[Any]):
     """A record's future. Cancelling it withdraws the record at once, with no callback to pay for otherwise."""
 
-    __slots__ = ("entry", "withdraw")
+    __slots__ = ("entry", "queue")
 
     entry: Entry
-    withdraw: Callable[[list[Entry]], None]
+    queue: "Queue"
 
     def cancel(self, msg: Any = None) -> bool:
         cancelled = super().cancel(msg)
         if cancelled:
-            self.withdraw([self.entry])
+            self.queue.cancel([self.entry])
         return cancelled
 
 

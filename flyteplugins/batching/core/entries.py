@@ -23,16 +23,31 @@ NEW, UNPREPARED, PREPARING, READY, RUNNING, ENDED = range(6)
 
 
 class Request:
-    """One call of `submit`, `submit_batch`, `run` or `map`. Made on its caller's loop, where its results go."""
+    """One call of `submit`, `submit_batch`, `run` or `map`. Made on its caller's loop, where its results go.
 
-    __slots__ = ("caller", "context", "exclusive", "loop", "made_at", "on_end", "on_text", "sender", "trace")
+    A *burst* stands for many requests of one row each: `submit` calls in a row that nothing tells apart.
+    """
 
-    def __init__(self, exclusive: bool) -> None:
+    __slots__ = (
+        "caller",
+        "context",
+        "exclusive",
+        "is_burst",
+        "loop",
+        "made_at",
+        "on_end",
+        "on_text",
+        "sender",
+        "trace",
+    )
+
+    def __init__(self, exclusive: bool, keep_context: bool = False) -> None:
         self.loop = loop = asyncio.get_running_loop()
         self.sender: Hashable = asyncio.current_task(loop)
         self.caller: Hashable = current_caller.get() or self.sender
-        self.context = contextvars.copy_context()
+        self.context = contextvars.copy_context() if keep_context else None
         self.exclusive = exclusive
+        self.is_burst = False
         self.made_at = time.monotonic()
         self.on_end: Callable[[Entry], None] | None = None
         self.on_text: Callable[[str], None] | None = None
@@ -41,6 +56,15 @@ class Request:
             self.trace = Trace()
             for seen in lists:
                 seen.append(self.trace)
+
+    def goes_on(self) -> bool:
+        """Whether a request made here and now would be just like this one."""
+        return (
+            self.loop is asyncio._get_running_loop()
+            and self.sender is asyncio.current_task(self.loop)
+            and self.caller is (current_caller.get() or self.sender)
+            and not collectors.get()
+        )
 
 
 class Entry:

@@ -52,10 +52,13 @@ class Ledger:
     def called(self, entries: Collection[Entry], slots: int, cost: int, padding: int = 0) -> None:
         now, rows = time.monotonic(), len(entries)
         requests = {entry.request for entry in entries}
+        held = sum([entry.request.is_burst for entry in entries]) + sum([not each.is_burst for each in requests])
         for request in requests:
             if request.trace is not None:
-                request.trace._note_call(now - request.made_at, len(requests), rows)
-        self.totals.update(batches=1, batch_cost=cost, batch_requests=len(requests))
+                request.trace._note_call(now - request.made_at, held, rows)
+        self.totals["batches"] += 1
+        self.totals["batch_cost"] += cost
+        self.totals["batch_requests"] += held
         self._rows += rows
         self._slots += max(slots, rows)
         self._padding += padding

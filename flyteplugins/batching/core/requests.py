@@ -21,7 +21,7 @@ _LONGEST_READ_S = 0.005
 
 def ticket_for(queue: Queue, entry: Entry) -> Ticket:
     entry.future = ticket = Ticket(loop=entry.request.loop)
-    ticket.entry, ticket.withdraw = entry, queue.cancel
+    ticket.entry, ticket.queue = entry, queue
     return ticket
 
 

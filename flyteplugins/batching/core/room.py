@@ -28,11 +28,12 @@ class Room:
 
     def claim(self, entries: list[Entry]) -> asyncio.Future[None] | None:
         """Give places to one request's entries. If some get none, return the future that their caller waits on."""
-        for count, entry in enumerate(entries):
+        for entry in entries:
             if self.used >= self.capacity:
-                waiter = _Waiter(entry.request.loop.create_future(), len(entries) - count)
+                rest = entries[entries.index(entry) :]
+                waiter = _Waiter(entry.request.loop.create_future(), len(rest))
                 line = self._waiting.setdefault(entry.request.caller, OrderedDict())
-                line.update(dict.fromkeys(entries[count:], waiter))
+                line.update(dict.fromkeys(rest, waiter))
                 return waiter.future
             entry.has_room = True
             self.used += 1

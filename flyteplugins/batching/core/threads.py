@@ -16,7 +16,7 @@ from .faults import contained
 
 T = TypeVar("T")
 
-STUCK_AFTER_S = 1.0
+STUCK_AFTER_S = 0.5
 """How long a call that has timed out gets to end before it counts as stuck."""
 
 
@@ -54,8 +54,8 @@ class Signal:
             if (future := self._future) is not None:
                 post(future.get_loop(), resolve, future)
 
-    def wait_sync(self) -> None:
-        self._event.wait()
+    def wait_sync(self, timeout_s: float | None = None) -> None:
+        self._event.wait(timeout_s)
         self._event.clear()
 
     async def wait(self, timeout_s: float | None = None) -> None:
@@ -159,11 +159,11 @@ class Job:
     async def time_out(self, timeout_s: float) -> Exception:
         """Try to stop it, and give the error for its callers."""
         self._interrupt()
-        message = f"a call ran past call_timeout_s={timeout_s}"
+        error = CallTimeoutError.after(timeout_s)
         if not (await asyncio.wait([self.done], timeout=STUCK_AFTER_S))[0]:
-            return BrokenProcessError(f"{message} and can't be stopped")
+            return BrokenProcessError(f"{error} and can't be stopped")
         self.done.exception()
-        return CallTimeoutError(message)
+        return error
 
     def call_here(self, fn: Callable[..., Any], args: tuple[Any, ...], loop: LoopThread) -> None:
         if self._interrupted:
@@ -232,6 +232,14 @@ class Executor:
             self._started += 1
             _start_thread(self._name, self._serve)
         return job
+
+    def wait_for(self, result: Any, timeout_s: float | None) -> Any:
+        """From one of its threads: `result`, awaited on its loop first if a plain function returned an awaitable."""
+
+        async def awaited() -> Any:
+            return await start_here(lambda: result).within(timeout_s)
+
+        return self._loop.run_sync(awaited()) if inspect.isawaitable(result) else result
 
     def close(self) -> None:
         for _ in range(self._started):

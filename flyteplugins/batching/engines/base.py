@@ -23,6 +23,9 @@ class Engine(ABC):
     prepares: bool = False
     """Whether records go through the runner's `prepare` before they can run."""
 
+    has_hooks: bool = False
+    """Whether it runs user code in each request's `context`."""
+
     streams: bool = False
     """Whether it makes text bit by bit, for `Worker.stream`."""
 

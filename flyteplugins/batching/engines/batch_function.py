@@ -43,6 +43,7 @@ class BatchFunction(Engine):
         self._functions |= {role: UserFunction(hook, role) for role, hook in given.items() if hook is not None}
         self.padded = padded
         self.prepares = prepare is not None or cost is not None
+        self.has_hooks = self.prepares or finish is not None
         self._accepted, self._required = _options_of(fn, takes_model=load is not None)
 
     def function(self, role: str) -> Callable[..., Any] | None:
@@ -58,6 +59,8 @@ class BatchFunction(Engine):
         return digest({role: function.source for role, function in self._functions.items() if role != "cost"})
 
     def check(self, options: Mapping[str, Any]) -> Hashable:
+        if not (options or self._required):
+            return None
         for name in options:
             if self._accepted is not None and name not in self._accepted:
                 takes = ", ".join(sorted(self._accepted)) or "none"
@@ -66,7 +69,7 @@ class BatchFunction(Engine):
             raise RecordError("'model' can't be an option: it is what `load` returns")
         if missing := self._required.difference(options):
             raise RecordError(f"the function needs the option {min(missing)!r}")
-        return by_value(dict(options)) if options else None
+        return by_value(dict(options))
 
     def preferred_settings(self) -> Mapping[str, Any]:
         return {"prefetch_batches": 8} if self.padded else {}
@@ -89,6 +92,8 @@ class _Runner(BatchRunner):
         self.finishes = engine.function("finish") is not None
         self._hooks = {role: function.fn for role, function in engine._functions.items()}
         self._loaded = loaded
+        if _is_async(self._hooks["fn"]):
+            self.run = self._run_async  # type: ignore[method-assign]
         self._executor = Executor("batching-hooks", _HOOK_THREADS)
 
     def prepare(self, entries: list[Entry]) -> Any:
@@ -96,6 +101,9 @@ class _Runner(BatchRunner):
 
     def run(self, entries: list[Entry]) -> Any:
         return self._hooks["fn"]([entry.record for entry in entries], **entries[0].options, **self._loaded)
+
+    async def _run_async(self, entries: list[Entry]) -> Any:
+        return await _Runner.run(self, entries)
 
     async def finish(self, entry: Entry, result: Any) -> Any:
         return await self._call_hook("finish", entry, result)

@@ -1,0 +1,44 @@
+"""What the two drains share: stopping, and being watched from outside."""
+
+import asyncio
+from abc import ABC, abstractmethod
+
+from ..errors import EngineError
+from .queue import Queue
+from .threads import Job
+
+_STOP_TIMEOUT_S = 30.0
+
+
+class Drain(ABC):
+    """Moves entries from a queue through one loaded engine."""
+
+    def __init__(self, queue: Queue) -> None:
+        self.stopping = False
+        """Whether `serve` must return."""
+        self._queue = queue
+
+    @abstractmethod
+    def is_stalled(self, timeout_s: float) -> bool:
+        """Whether the engine has been in one call for too long."""
+
+    async def watch(self, serving: Job) -> None:
+        """Raise when the engine dies or stalls. When cancelled, ask it to stop and wait until it has."""
+        timeout_s = self._queue.settings.call_timeout_s
+        try:
+            while not (await asyncio.wait([serving.done], timeout=timeout_s and min(timeout_s / 4, 1)))[0]:
+                if timeout_s and self.is_stalled(timeout_s):
+                    self._stop()
+                    raise await serving.time_out(timeout_s)
+        except asyncio.CancelledError:
+            self._stop()
+            await serving.within(_STOP_TIMEOUT_S)
+            raise
+        await serving
+        if not self.stopping:
+            raise EngineError("the engine stopped unasked")
+        await asyncio.Event().wait()  # another lane stalled, and its watcher has the error to tell
+
+    def _stop(self) -> None:
+        self.stopping = True
+        self._queue.runnable.set()
