@@ -31,9 +31,9 @@ def as_one_caller(sdk_error: Callable[[BatchingError], Exception]) -> Iterator[N
             yield
     except BaseException as error:
         caller.abort()
-        if (ours := _deciding_error(error)) is None:
+        if (ours := _deciding_error(error)) is None or (theirs := sdk_error(ours)) is error:
             raise
-        raise sdk_error(ours) from error
+        raise theirs from error
 
 
 def _deciding_error(error: BaseException) -> BatchingError | None:

@@ -1,20 +1,27 @@
 """The Flyte 2 task that the decorators register."""
 
+import asyncio
+import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+import math
+import time
+from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
 import flyte
 import flyte.errors
+import flyte.report
 from flyte.extend import AsyncFunctionTaskTemplate
 
 from ..errors import BatchingError, RecordError
 from ..worker import Worker
+from .report import TAB, page
+from .retirement import pod
 from .running import as_one_caller, salted
-from .sharing import unserved, warn_of_policy
+from .sharing import pod_is_reused, unserved, warn_of_policy
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -43,11 +50,31 @@ class WorkerTask(AsyncFunctionTaskTemplate[P, R, Callable[P, R]]):
         return self.workers[0]
 
     async def execute(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if pod.retire_if_broken(self.workers):
+            # Failing would spend one of the task's retries, and being lost with the pod is a system failure.
+            await asyncio.sleep(math.inf)
         context = flyte.ctx()
         concurrency = None if self.reusable is None else self.reusable.concurrency
         warn_of_policy(unserved(self.workers, self.env_vars), concurrency, bool(context and context.is_in_cluster()))
-        with as_one_caller(_flyte_error):
-            return await super().execute(*args, **kwargs)
+        with pod.task(self.workers):
+            async with self._reporting(concurrency if pod_is_reused() else None):
+                with as_one_caller(_flyte_error):
+                    return await super().execute(*args, **kwargs)
+
+    @contextlib.asynccontextmanager
+    async def _reporting(self, concurrency: int | None) -> AsyncIterator[None]:
+        if not self.report:
+            yield
+            return
+        began = time.monotonic()
+        try:
+            yield
+        except Exception:
+            flyte.report.get_tab(TAB).replace(page(self.workers, began, concurrency))
+            with contextlib.suppress(Exception):  # the task's own error matters more
+                await flyte.report.flush.aio()  # Flyte writes only the report of a task that succeeded
+            raise
+        flyte.report.get_tab(TAB).replace(page(self.workers, began, concurrency))
 
 
 def register(

@@ -1,0 +1,64 @@
+"""A reused pod with a broken worker exits, so that it is replaced and doesn't burn every task's retries."""
+
+import contextlib
+import logging
+import os
+import threading
+import time
+from collections.abc import Iterator, Sequence
+
+from ..worker import Worker
+from .sharing import pod_is_reused
+
+logger = logging.getLogger(__name__)
+
+_LONGEST_DRAIN_S = 30.0
+"""For running tasks that don't wait on the broken worker."""
+
+_TELLING_S = 3.0
+"""For the runtime to store the last task's error and report it."""
+
+
+class Pod:
+    """Counts the tasks that are running, to exit after the last."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._running = 0
+        self._is_retiring = False
+
+    @contextlib.contextmanager
+    def task(self, workers: Sequence[Worker]) -> Iterator[None]:
+        with self._changed:
+            self._running += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._running -= 1
+                self._changed.notify_all()
+            self.retire_if_broken(workers)
+
+    def retire_if_broken(self, workers: Sequence[Worker]) -> bool:
+        """True if the process is about to exit."""
+        if pod_is_reused():
+            for worker in workers:
+                if (health := worker.health()).state == "broken":
+                    self._retire(f"{worker!r} is broken: {health.error}")
+        return self._is_retiring
+
+    def _retire(self, cause: str) -> None:
+        with self._changed:
+            if not self._is_retiring:
+                self._is_retiring = True
+                logger.error("%s. This process will exit, so that its pod is replaced.", cause)
+                threading.Thread(target=self._exit, name="batching-retirement", daemon=True).start()
+
+    def _exit(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._running, _LONGEST_DRAIN_S)
+        time.sleep(_TELLING_S)
+        os._exit(1)  # the runtime owns the main thread, and a stuck call may hold any lock
+
+
+pod = Pod()
