@@ -17,7 +17,7 @@ from ...errors import RecordError
 from ..base import BatchRunner
 from ..functions import UserFunction
 from ..prepack import prepack
-from ..torch_setup import choose_device, choose_dtype, respect_cpu_quota
+from ..torch_setup import choose_device, choose_dtype, release_memory, running_on
 from .engine import Encoder
 from .tokens import Text, TextTokenizer, Tokens
 
@@ -77,8 +77,7 @@ class EncoderRunner(BatchRunner):
 
     def close(self) -> None:
         self._model = torch.nn.Module()
-        if self._device.type == "cuda":
-            torch.cuda.empty_cache()
+        release_memory(self._device)
 
     def _tokenizer(self, prompt_name: str | None) -> TextTokenizer:
         if prompt_name not in self._tokenizers:
@@ -87,7 +86,7 @@ class EncoderRunner(BatchRunner):
         return self._tokenizers[prompt_name]
 
     def _encode(self, batch: Sequence[Tokens], prompt_name: str | None) -> NDArray[np.float32]:
-        with torch.inference_mode(), self._lane():
+        with running_on(self._device), self._lane():
             inputs = {name: torch.from_numpy(array).to(self._device) for name, array in self._pad(batch).items()}
             return self.forward(inputs, prompt_name).float().cpu().numpy()
 
@@ -123,7 +122,6 @@ class EncoderRunner(BatchRunner):
     @contextlib.contextmanager
     def _lane(self) -> Iterator[None]:
         if self._device.type != "cuda":
-            respect_cpu_quota()
             yield
             return
         stream = self._streams.get()

@@ -1,0 +1,49 @@
+"""LoRA adapters, loaded so that a bad one can't kill vLLM."""
+
+import asyncio
+import functools
+import itertools
+import shutil
+import tempfile
+from pathlib import Path
+
+from async_lru import alru_cache
+from vllm.lora.request import LoRARequest
+
+from ...errors import RecordError
+from ..llm.adapters import adapter_folder
+from .arguments import ADAPTERS_KEPT
+from .client import Client
+
+_numbers = itertools.count(1)  # vLLM serves the old adapter under a number that is used again
+
+
+class Adapter:
+    """A private copy of an adapter's files, which lasts as long as anything refers to it.
+
+    vLLM reads the files again whenever it has evicted the adapter, and dies if they are gone.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._copy = tempfile.TemporaryDirectory(prefix="batching-adapter-")
+        for file in folder.glob("adapter_*.*"):
+            shutil.copy(file, self._copy.name)
+        number = next(_numbers)
+        self.request = LoRARequest(f"{folder.name}-{number}", number, self._copy.name)
+
+
+class Adapters:
+    """`find` runs on the tokenizing thread, so that a download does not hold up the loop. `load` runs on the loop."""
+
+    def __init__(self) -> None:
+        self.find = functools.lru_cache(maxsize=ADAPTERS_KEPT)(adapter_folder)
+        self.load = alru_cache(maxsize=ADAPTERS_KEPT)(_load)
+
+
+async def _load(client: Client, folder: Path) -> Adapter:
+    try:
+        adapter = await asyncio.to_thread(Adapter, folder)
+        await client.llm.add_lora(adapter.request)  # here a failure is an exception; in a step it is fatal
+    except Exception as error:
+        raise RecordError(f"vLLM can't load the adapter in {folder}: {error}") from error
+    return adapter

@@ -1,0 +1,72 @@
+"""The engine arguments that vLLM starts with: the user's, over defaults that favour throughput."""
+
+import dataclasses
+import difflib
+from collections.abc import Mapping
+from typing import Any
+
+from vllm.config import StructuredOutputsConfig
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.platforms import current_platform
+
+from ...core.settings import Settings
+from .engine import VLLM
+
+ADAPTERS_KEPT = 16
+_GIB = 1 << 30
+_FOR_ADAPTERS = {"enable_lora": True, "max_lora_rank": 64, "max_loras": 4}
+
+
+def preferred_limits(stated: Mapping[str, Any]) -> dict[str, int]:
+    """On a GPU, those of vLLM's offline `LLM()`. Its async engine would take 128 sequences and 2,048 tokens."""
+    if current_platform.is_cpu():
+        slots, tokens = 64, 2_048
+    elif current_platform.get_device_total_memory() >= 70 * _GIB:
+        slots, tokens = 1_024, 16_384
+    else:
+        slots, tokens = 256, 8_192
+    return {
+        "max_batch_size": stated.get("max_num_seqs") or slots,
+        "target_batch_cost": stated.get("max_num_batched_tokens") or tokens,
+    }
+
+
+def engine_arguments(engine: VLLM, settings: Settings, *, adapters: bool) -> AsyncEngineArgs:
+    stated = {name: value for name, value in engine.engine_args.items() if value is not None}
+    _refuse_unknown(stated)
+    _refuse_conflict(stated, "max_num_seqs", "max_batch_size", settings.max_batch_size)
+    _refuse_conflict(stated, "max_num_batched_tokens", "target_batch_tokens", settings.target_batch_cost)
+    chosen = {
+        "model": engine.model,
+        "revision": engine.revision,
+        "dtype": engine.dtype or ("float32" if current_platform.is_cpu() else "auto"),
+        "max_model_len": engine.max_model_len or -1,  # the model's own, or as much of it as the cache can hold
+        "max_num_seqs": min(settings.max_batch_size, settings.target_batch_cost),
+        "max_num_batched_tokens": settings.target_batch_cost,
+        "enforce_eager": current_platform.is_cpu(),  # compiling there takes minutes, and a C++ compiler
+        "disable_log_stats": True,
+        # TorchLLM's tokenizers and grammar library, so that a record means the same to both engines.
+        "tokenizer_mode": "hf",
+        "structured_outputs_config": StructuredOutputsConfig(backend="guidance"),
+    }
+    if engine.memory_fraction is not None:
+        chosen["gpu_memory_utilization"] = engine.memory_fraction
+    elif current_platform.is_cpu() and "gpu_memory_utilization" not in stated:
+        chosen["kv_cache_memory_bytes"] = _GIB
+    if stated.get("enable_lora", adapters):
+        chosen |= _FOR_ADAPTERS | {"max_cpu_loras": max(ADAPTERS_KEPT, stated.get("max_loras", 0))}
+    if isinstance(stated.get("structured_outputs_config"), Mapping):
+        stated["structured_outputs_config"] = StructuredOutputsConfig(**stated["structured_outputs_config"])
+    return AsyncEngineArgs(**chosen | stated)
+
+
+def _refuse_unknown(stated: Mapping[str, Any]) -> None:
+    known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
+    for name in stated.keys() - known:
+        hint = "".join(f"; did you mean {near}?" for near in difflib.get_close_matches(name, known, n=1))
+        raise TypeError(f"vLLM has no engine argument {name!r}{hint}")
+
+
+def _refuse_conflict(stated: Mapping[str, Any], theirs: str, ours: str, value: int) -> None:
+    if stated.get(theirs, value) != value:
+        raise ValueError(f"VLLM's {theirs}={stated[theirs]} and the worker's {ours}={value} are one limit; give one")
