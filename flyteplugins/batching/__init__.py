@@ -9,7 +9,7 @@ from .core.stats import BatchStats
 from .core.traces import Trace, traces
 from .engines.batch_function import BatchFunction
 from .errors import BatchingError, EngineError, RecordError
-from .hosting import Health
+from .hosting.host import Health
 from .records import Chat, Choice, Classification, Completion, Prompt, Row, Scores
 from .worker import Worker
 

@@ -11,18 +11,18 @@ from typing import Any, Self, TypeVar
 
 from .core.batchers import ALIASES, costs_for, without_aliases
 from .core.callers import acting_as, current_caller
-from .core.costs import checked_cost, estimate
-from .core.entries import NO_OPTIONS, UNKNOWN_COST, Entry, Request
-from .core.keys import by_value
+from .core.entries import NO_OPTIONS, Request
 from .core.queue import Queue
-from .core.requests import MakeEntry, imap_all, map_all, stream_one, submit_all, ticket_for, wait_for_room
+from .core.requests import imap_all, map_all, stream_one, submit_all, ticket_for, wait_for_room
 from .core.settings import Settings
 from .core.stats import BatchStats
 from .core.threads import blocking_callers, control
 from .engines.base import Engine
 from .engines.functions import UserFunction
 from .errors import RecordError
-from .hosting import Health, Host, inside, registry, settings_from
+from .hosting.host import Health, Host, inside, settings_from
+from .hosting.registry import registry
+from .hosting.rows import make_entry, open_request
 from .records import Row
 
 T = TypeVar("T")
@@ -69,7 +69,7 @@ class Worker:
         """
         rows = list(_several(records))
         host = await self._open_host()
-        request, make = _request(host, options)
+        request, make = open_request(host, options)
         with _feeding(host, request):
             return await map_all(host.queue, request, rows, make, return_exceptions)
 
@@ -82,7 +82,7 @@ class Worker:
     ) -> AsyncGenerator[Any]:
         """As `map`, one result at a time, from a source of any length in bounded memory."""
         host = await self._open_host()
-        request, make = _request(host, options)
+        request, make = open_request(host, options)
         results = imap_all(host.queue, request, _several(records), make, return_exceptions, self._open_host)
         async with contextlib.aclosing(results):
             async for result in results:
@@ -93,7 +93,7 @@ class Worker:
         if not self.engine.streams:
             raise RecordError(f"{type(self.engine).__name__} makes no text to stream; use run()")
         host = await self._open_host()
-        _, make = _request(host, options)
+        _, make = open_request(host, options)
         async with contextlib.aclosing(stream_one(host.queue, make(record, 0))) as pieces:
             async for text in pieces:
                 yield text
@@ -116,7 +116,8 @@ class Worker:
         queue = host.queue
         request = queue.request_for_one(exclusive, host.engine.has_hooks)
         cost = estimated_cost if estimated_tokens is None else estimated_tokens
-        entry = _entry(host, request, record, 0, options or NO_OPTIONS, host.engine.check, key, cost)
+        options_key = None if isinstance(record, Row) else host.engine.check(options)
+        entry = make_entry(host, request, record, 0, options or NO_OPTIONS, options_key, key, cost)
         ticket = ticket_for(queue, entry)
         if isinstance(entry.error, Exception):
             queue.refuse(entry, entry.error)
@@ -130,7 +131,7 @@ class Worker:
         """Queue records as one request, and return a future for each."""
         rows = list(_several(records))
         host = await self._open_host()
-        request, make = _request(host, options, costs_for(rows, estimated_cost))
+        request, make = open_request(host, options, costs_for(rows, estimated_cost))
         with _feeding(host, request):
             return await submit_all(host.queue, rows, make)
 
@@ -190,7 +191,8 @@ class Worker:
                 # The rest shapes batches, which is the server's business.
                 chosen = {name: chosen[name] for name in ("max_queue_size", "mode") if name in chosen}
                 engine, estimator = RemoteEngine(url, engine), None
-            self._cached_host = registry.host_for(engine, chosen, estimator)
+            key = engine.identity, frozenset(chosen.items()), estimator and estimator.identity
+            self._cached_host = registry.find(key, lambda: Host(engine, chosen, estimator))
         return self._cached_host
 
     async def _open_host(self) -> Host:
@@ -233,55 +235,6 @@ def queue_of(worker: Worker) -> Queue:
     return worker._host.queue
 
 
-def _request(
-    host: Host, options: dict[str, Any], costs: Sequence[int | None] | None = None
-) -> tuple[Request, MakeEntry]:
-    """A request of many rows, and how to make their entries. Options that are wrong for every row raise here."""
-    request = Request(options.pop("exclusive", False) or host.queue.settings.mode == "serial", host.engine.has_hooks)
-    key = options.pop("key", None)
-    checked: list[Hashable] = []
-
-    def check(row_options: Mapping[str, Any]) -> Hashable:
-        if row_options is not options:
-            return host.engine.check(row_options)
-        if not checked:
-            checked.append(host.engine.check(options))
-        return checked[0]
-
-    def make(record: Any, index: int) -> Entry:
-        return _entry(host, request, record, index, options, check, key, None if costs is None else costs[index])
-
-    return request, make
-
-
-def _entry(
-    host: Host,
-    request: Request,
-    record: Any,
-    index: int,
-    options: Mapping[str, Any],
-    check: Any,
-    key: Hashable,
-    cost: int | None,
-) -> Entry:
-    entry = Entry(request, record, UNKNOWN_COST, None, options, index)
-    if not isinstance(record, Row):
-        entry.key = check(options)
-    try:
-        if isinstance(record, Row):
-            entry.record, entry.options = record.record, {**options, **record.options}
-            entry.key = check(entry.options)
-        if key is not None:
-            entry.key = entry.key, by_value(key)
-        if cost is not None:
-            entry.cost = checked_cost(cost)
-        elif not host.engine.prepares:
-            entry.cost = estimate(entry.record, host.estimator, host.queue.settings.default_cost)
-    except Exception as error:
-        entry.error = error
-    return entry
-
-
 @contextlib.contextmanager
 def _feeding(host: Host, request: Request) -> Iterator[None]:
     host.feeding.add(request)
@@ -301,3 +254,6 @@ def _several(records: T) -> T:
 def _block_on(work: Coroutine[Any, Any, T]) -> T:
     with acting_as(current_caller.get() or threading.current_thread()):
         return blocking_callers.run_sync(work)
+
+
+_request = open_request

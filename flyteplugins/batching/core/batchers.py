@@ -87,7 +87,7 @@ class DynamicBatcher(Generic[RecordT, ResultT]):
         self._queue.ledger.set_open(True)
         serving = ClosedDrain(self._queue).serve_async(lambda batch: self._process_fn([each.record for each in batch]))
         self._drain = asyncio.create_task(serving, name="batcher")
-        self._drain.add_done_callback(lambda task: task is self._drain and self._abandon())
+        self._drain.add_done_callback(lambda task: self._abandon() if task is self._drain else None)
 
     async def stop(self) -> None:
         """Finish every accepted record, then stop."""

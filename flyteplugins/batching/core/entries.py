@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import threading
 import time
 from collections.abc import Callable, Hashable, Mapping
 from types import MappingProxyType
@@ -29,6 +30,7 @@ class Request:
     """
 
     __slots__ = (
+        "_thread",
         "caller",
         "context",
         "exclusive",
@@ -48,6 +50,7 @@ class Request:
         self.context = contextvars.copy_context() if keep_context else None
         self.exclusive = exclusive
         self.is_burst = False
+        self._thread = threading.get_ident()
         self.made_at = time.monotonic()
         self.on_end: Callable[[Entry], None] | None = None
         self.on_text: Callable[[str], None] | None = None
@@ -60,7 +63,7 @@ class Request:
     def goes_on(self) -> bool:
         """Whether a request made here and now would be just like this one."""
         return (
-            self.loop is asyncio._get_running_loop()
+            self._thread == threading.get_ident()
             and self.sender is asyncio.current_task(self.loop)
             and self.caller is (current_caller.get() or self.sender)
             and not collectors.get()

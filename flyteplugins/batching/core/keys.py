@@ -8,7 +8,7 @@ from typing import Any
 
 def by_value(value: Any) -> Hashable:
     """A key that is equal for equal values of the same type, hashable or not. `1`, `1.0` and `True` differ."""
-    kind = type(value)
+    kind: Any = type(value)
     if isinstance(value, Mapping):
         return kind, frozenset((by_value(name), by_value(item)) for name, item in value.items())
     if isinstance(value, list | tuple):

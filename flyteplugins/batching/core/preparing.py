@@ -1,15 +1,16 @@
 """Preparing records while the engine runs."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 from ..errors import EngineError
-from .entries import Entry
+from .entries import Entry, Prepared
 from .queue import Queue
-from .threads import Job
 
 
-async def prepare_ahead(queue: Queue, prepare: Callable[[list[Entry]], Job], concurrently: bool) -> None:
+async def prepare_ahead(
+    queue: Queue, prepare: Callable[[list[Entry]], Awaitable[Sequence[Prepared | Exception]]], concurrently: bool
+) -> None:
     """Until cancelled. Concurrently, each group goes on its own, so a slow download holds up no other request."""
 
     async def run(entries: list[Entry]) -> None:

@@ -60,7 +60,7 @@ class Queue:
             self._release_room(())
 
     def request_for_one(self, exclusive: bool, keep_context: bool = False) -> Request:
-        """The request of a `submit`. A loop of them shares one object where it can, which saves a quarter of its time."""
+        """The request of a `submit`. A loop of them shares one object where it can, which is much quicker."""
         latest = self._announcing
         if latest is not None and latest.is_burst and not exclusive and latest.goes_on():
             return latest
@@ -73,7 +73,7 @@ class Queue:
         request, now = entries[0].request, time.monotonic()
         stage, state = (self.policy, READY) if self._lookahead is None else (self._lookahead, UNPREPARED)
         with self.lock:
-            if isinstance(request.caller, Caller):
+            if request.caller is not request.sender and isinstance(request.caller, Caller):
                 request.caller.enlist(self._abort)
             for entry in entries:
                 entry.state = state
@@ -108,7 +108,7 @@ class Queue:
                     entry.state = PREPARING
             return groups
 
-    def prepared(self, outcomes: Iterable[tuple[Entry, Prepared, Request | Exception]]) -> None:
+    def prepared(self, outcomes: Iterable[tuple[Entry, Prepared | Exception]]) -> None:
         with self.lock:
             for entry, outcome in outcomes:
                 if isinstance(outcome, Exception):

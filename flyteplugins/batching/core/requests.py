@@ -90,7 +90,7 @@ async def imap_all(
     records: Iterable[Any] | AsyncIterable[Any],
     make: MakeEntry,
     return_exceptions: bool,
-    enter: Callable[[], Awaitable[None]],
+    enter: Callable[[], Awaitable[object]],
 ) -> AsyncGenerator[Any]:
     """Results in order, reading only a queue's worth ahead of the consumer. `enter` is awaited before each put."""
     pending: deque[Entry] = deque()

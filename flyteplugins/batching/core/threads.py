@@ -99,14 +99,25 @@ class LoopThread:
 
     def run_sync(self, work: Coroutine[Any, Any, T]) -> T:
         """Block until `work` is done. Ctrl-C cancels it."""
-        if asyncio._get_running_loop() is self.loop:
+        loop = self.loop
+        if asyncio._get_running_loop() is loop:
             work.close()
             raise RuntimeError("a blocking call from here would wait for itself; use the async method")
-        future = self.run(work)
+        # Not `run(work).result()`, whose chained futures cost more than a request does.
+        started: list[asyncio.Task[T]] = []
+        ended: SimpleQueue[asyncio.Task[T]] = SimpleQueue()
+
+        def begin() -> None:
+            started.append(loop.create_task(work))
+            started[0].add_done_callback(ended.put)
+
+        loop.call_soon_threadsafe(begin)
         try:
-            return future.result()
-        finally:
-            future.cancel()
+            task = ended.get()
+        except BaseException:
+            post(loop, lambda: started[0].cancel())
+            raise
+        return task.result()
 
     def stop(self) -> None:
         self._stopping = True

@@ -3,31 +3,25 @@
 from __future__ import annotations
 
 import asyncio
-import atexit
 import contextvars
 import gc
-import inspect
 import logging
 import os
-import threading
 import time
-import weakref
-from collections.abc import Callable, Coroutine, Hashable, Mapping
+from collections.abc import Coroutine, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from .core.closed import ClosedDrain
-from .core.continuous import Feed
-from .core.costs import estimate
-from .core.entries import UNKNOWN_COST, Entry, Prepared, Request
-from .core.faults import as_engine_error
-from .core.preparing import prepare_ahead
-from .core.queue import Queue
-from .core.settings import Mode, Settings
-from .core.threads import Executor, Signal, control, post, resolve
-from .engines.base import BatchRunner, ContinuousRunner, Engine, Runner
-from .engines.functions import UserFunction
-from .errors import BrokenProcessError, EngineError
+from ..core.entries import Request
+from ..core.faults import as_engine_error
+from ..core.queue import Queue
+from ..core.settings import Mode, Settings
+from ..core.threads import Executor, Signal, control, post, resolve
+from ..engines.base import BatchRunner, Engine, Runner
+from ..engines.functions import UserFunction
+from ..errors import BrokenProcessError, EngineError
+from .registry import registry
+from .running import drains, preparing, until_first_ends
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +30,6 @@ State = Literal["unloaded", "loading", "ready", "failed", "broken"]
 _FIRST_BACK_OFF_S, _LONGEST_BACK_OFF_S = 0.1, 30.0
 _STABLE_AFTER_S = 60.0
 _CLOSE_TIMEOUT_S = 60.0
-_EXIT_TIMEOUT_S = 2.0
 
 inside: contextvars.ContextVar[Host | None] = contextvars.ContextVar("inside_engine", default=None)
 """The host whose engine is running this code."""
@@ -62,6 +55,7 @@ class Host:
 
     def __init__(self, engine: Engine, chosen: Mapping[str, Any], estimator: UserFunction | None) -> None:
         self.engine = engine
+        self.identity = engine.identity
         self.chosen = chosen
         self.estimator = None if estimator is None else estimator.fn
         self.queue = Queue(settings_from(chosen), engine.prepares, self._on_work)
@@ -82,11 +76,9 @@ class Host:
 
     def claim(self) -> None:
         """Become the one host of this engine in the process, before a request that may load it."""
-        with registry.lock:
-            other = registry.active.setdefault(self.engine.identity, self)
-        if other is not self:
+        if (other := registry.enter(self)) is not self:
             raise ValueError(
-                f"this process already runs that engine with the settings {dict(other.chosen)}, not {dict(self.chosen)}. "
+                f"this process already runs that engine with the settings {other.chosen}, not {self.chosen}. "
                 "Workers for one model share one queue: give them the same settings, or close the other first."
             )
         if (outer := inside.get()) is not None and outer.state == "loading":
@@ -121,8 +113,7 @@ class Host:
         if self.state == "broken" and self._error is not None:
             self._tell_waiters(self._error)
         elif self._life is None and self._is_wanted() and not self._drained:
-            with registry.lock:
-                registry.active.setdefault(self.engine.identity, self)
+            registry.enter(self)
             self._life = _in_clean_context(self._supervise())
 
     def _is_wanted(self) -> bool:
@@ -145,18 +136,13 @@ class Host:
             await self._life
         if self.state != "broken":
             self.state, self._error, self._back_off_s, self._retry_at = "unloaded", None, 0.0, 0.0
-            self._leave_registry()
+            registry.leave(self)
         self.closing = None
         self._drained = queue.closing = queue.paused = False
         self._ensure_life()
 
-    def _leave_registry(self) -> None:
-        with registry.lock:
-            if registry.active.get(self.engine.identity) is self:
-                del registry.active[self.engine.identity]
-
     async def _supervise(self) -> None:
-        """Load and drain until closed. A dead engine is loaded again at once, one that did not load when next wanted."""
+        """Load and drain until closed. A dead engine is loaded again; one that did not load, only when wanted."""
         inside.set(self)
         try:
             while await self._wait_for_turn():
@@ -184,7 +170,10 @@ class Host:
         executor, runner, began = Executor("batching-engine"), None, time.monotonic()
         try:
             runner = await self._load(executor)
-            await self._drain(runner, executor)
+            work = [self._until_drained(), *drains(self.queue, runner, executor)]
+            if self.engine.prepares:
+                work.append(preparing(self.queue, runner, executor, self.estimator))
+            await until_first_ends(work)
             return False
         except Exception as cause:
             error = as_engine_error(cause, "the engine failed to load" if runner is None else "the engine died")
@@ -207,7 +196,7 @@ class Host:
             runner: Runner = await executor.start(self.engine.load, settings)
         finally:
             registry.loading.discard(self)
-            for host in list(registry.hosts.values()):
+            for host in registry.hosts():
                 host._changed.set()
         with self.queue.lock:
             self.queue.configure(settings, padded=isinstance(runner, BatchRunner) and runner.padded)
@@ -217,59 +206,9 @@ class Host:
             resolve(self._starters.pop())
         return runner
 
-    async def _drain(self, runner: Runner, executor: Executor) -> None:
-        """Until closed; raises if the engine dies."""
-        preparer = Executor("batching-prepare")
-        work = [self._until_drained()]
-        if self.engine.prepares:
-            concurrently = inspect.iscoroutinefunction(runner.prepare)
-            prepare = self._costing(runner, executor if concurrently else preparer, preparer)
-            work.append(prepare_ahead(self.queue, prepare, concurrently))
-        if isinstance(runner, ContinuousRunner):
-            feed = Feed(self.queue, runner.spare)
-            work.append(feed.watch(executor.start(runner.serve, feed)))
-        elif isinstance(runner, BatchRunner):
-            drain = ClosedDrain(self.queue, runner.finish if runner.finishes else None, mortal=True)
-            if inspect.iscoroutinefunction(runner.run):
-                work.append(drain.watch(executor.start(drain.serve_async, runner.run)))
-            else:
-                executor.threads, timeout_s = runner.lanes, self.queue.settings.call_timeout_s
-                run = lambda batch: executor.wait_for(runner.run(batch), timeout_s)
-                work += [drain.watch(executor.start(drain.serve, run)) for _ in range(runner.lanes)]
-        tasks = [asyncio.create_task(each) for each in work]
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-        preparer.close()
-        for task in done:
-            task.result()
-
     async def _until_drained(self) -> None:
         while not self._drained:
             await self._changed.wait()
-
-    def _costing(self, runner: Runner, executor: Executor, preparer: Executor) -> Callable[[list[Entry]], Any]:
-        """The runner's `prepare`, then an estimate for each record that still has no cost."""
-
-        def with_cost(entry: Entry, outcome: Prepared | Exception) -> Prepared | Exception:
-            if not lacks_cost(entry, outcome):
-                return outcome
-            try:
-                return outcome._replace(cost=estimate(outcome.record, self.estimator, self.queue.settings.default_cost))
-            except Exception as error:
-                return error
-
-        def lacks_cost(entry: Entry, outcome: Prepared | Exception) -> bool:
-            return isinstance(outcome, Prepared) and outcome.cost is None and entry.cost == UNKNOWN_COST
-
-        async def prepare(entries: list[Entry]) -> Any:
-            outcomes = await executor.start(runner.prepare, entries)
-            if any(map(lacks_cost, entries, outcomes)):
-                return await preparer.start(lambda: list(map(with_cost, entries, outcomes)))
-            return outcomes
-
-        return prepare
 
     def _note_failure(self, error: EngineError, lived_s: float) -> None:
         logger.warning("%s", error)
@@ -284,43 +223,6 @@ class Host:
         self.queue.fail_all(error)
         while self._starters:
             resolve(self._starters.pop(), error=error)
-
-
-class _Registry:
-    """The hosts of this process."""
-
-    def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
-        self.pid = os.getpid()
-        self.lock = threading.Lock()
-        self.hosts: weakref.WeakValueDictionary[Hashable, Host] = weakref.WeakValueDictionary()
-        self.active: dict[Hashable, Host] = {}
-        self.loading: set[Host] = set()
-
-    def host_for(self, engine: Engine, chosen: Mapping[str, Any], estimator: UserFunction | None) -> Host:
-        key = engine.identity, frozenset(chosen.items()), estimator and estimator.identity
-        with self.lock:
-            host = self.hosts.get(key)
-            if host is None:
-                host = self.hosts[key] = Host(engine, chosen, estimator)
-            return host
-
-    def wind_down(self) -> None:
-        """Give running calls a moment to end: a thread that is inside torch when Python exits aborts the process."""
-        busy = [host for host in list(self.active.values()) if host.state == "ready"]
-        for host in busy:
-            host.queue.cancel_where(lambda _: True)
-        deadline = time.monotonic() + _EXIT_TIMEOUT_S
-        while any(host.queue.ledger.is_busy for host in busy) and time.monotonic() < deadline:
-            time.sleep(0.01)
-
-
-registry = _Registry()
-atexit.register(registry.wind_down)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=registry.reset)
 
 
 def settings_from(chosen: Mapping[str, Any], preferred: Mapping[str, Any] | None = None) -> Settings:

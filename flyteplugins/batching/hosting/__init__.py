@@ -1,0 +1,1 @@
+"""What stands behind a `Worker`: its engine's life in this process."""

@@ -1,0 +1,73 @@
+"""Running a loaded engine: its drain, and preparing ahead of it."""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, cast
+
+from ..core.closed import ClosedDrain
+from ..core.continuous import Feed
+from ..core.costs import estimate
+from ..core.entries import UNKNOWN_COST, Entry, Prepared
+from ..core.preparing import prepare_ahead
+from ..core.queue import Queue
+from ..core.threads import Executor
+from ..engines.base import BatchRunner, ContinuousRunner, Runner
+
+Work = Coroutine[Any, Any, None]
+
+
+async def until_first_ends(work: list[Work]) -> None:
+    """Stop the others then, and raise what the first one raised."""
+    tasks = [asyncio.create_task(each) for each in work]
+    done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+    for task in done:
+        task.result()
+
+
+def drains(queue: Queue, runner: Runner, executor: Executor) -> list[Work]:
+    """Start draining on the engine's threads. Each of the returned watchers raises if the engine dies."""
+    if isinstance(runner, ContinuousRunner):
+        feed = Feed(queue, runner.spare)
+        return [feed.watch(executor.start(runner.serve, feed))]
+    assert isinstance(runner, BatchRunner)
+    drain = ClosedDrain(queue, runner.finish if runner.finishes else None, mortal=True)
+    if inspect.iscoroutinefunction(runner.run):
+        return [drain.watch(executor.start(drain.serve_async, runner.run))]
+
+    def run(batch: list[Entry]) -> Any:
+        return executor.wait_for(runner.run(batch), queue.settings.call_timeout_s)
+
+    executor.threads = runner.lanes
+    return [drain.watch(executor.start(drain.serve, run)) for _ in range(runner.lanes)]
+
+
+async def preparing(queue: Queue, runner: Runner, executor: Executor, estimator: Callable[[Any], int] | None) -> None:
+    """The runner's `prepare`, then an estimate for each record that still has no cost."""
+    concurrently = inspect.iscoroutinefunction(runner.prepare)
+    thread = Executor("batching-prepare")
+
+    def lacks_cost(entry: Entry, outcome: Prepared | Exception) -> bool:
+        return isinstance(outcome, Prepared) and outcome.cost is None and entry.cost == UNKNOWN_COST
+
+    def with_cost(entry: Entry, outcome: Prepared | Exception) -> Prepared | Exception:
+        if isinstance(outcome, Exception) or not lacks_cost(entry, outcome):
+            return outcome
+        try:
+            return outcome._replace(cost=estimate(outcome.record, estimator, queue.settings.default_cost))
+        except Exception as error:
+            return error
+
+    async def prepare(entries: list[Entry]) -> Sequence[Prepared | Exception]:
+        outcomes = await (executor if concurrently else thread).start(runner.prepare, entries)
+        if any(map(lacks_cost, entries, outcomes)):
+            outcomes = await thread.start(list, map(with_cost, entries, outcomes))
+        return cast(Sequence[Prepared | Exception], outcomes)
+
+    try:
+        await prepare_ahead(queue, prepare, concurrently)
+    finally:
+        thread.close()
