@@ -1,4 +1,6 @@
-"""Linear layers whose weights oneDNN has laid out once, which on a CPU is much faster than doing so in every call."""
+"""Linear layers whose weights are laid out once, which on a CPU is much faster than doing so in every call."""
+
+from collections.abc import Callable
 
 import torch
 from torch import nn
@@ -6,41 +8,63 @@ from transformers.pytorch_utils import Conv1D
 
 # oneDNN picks the layout for this many rows. Any other number works too.
 _TYPICAL_ROWS = 64
+_FLOAT32_ROUNDING = 2**-24
+
+Packed = tuple[Callable[[torch.Tensor], torch.Tensor], Callable[[], torch.Tensor]]
+"""A function that applies a layer, and one that gives its weight back."""
 
 
 class PackedLinear(nn.Linear):
-    """For inference only. It is an `nn.Linear` so that peft can wrap it."""
+    """For inference only. It is an `nn.Linear` so that peft can wrap it, and its copies share the packed weight."""
 
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
         nn.Module.__init__(self)
         self.out_features, self.in_features = weight.shape
-        self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), _TYPICAL_ROWS)
-        self.register_parameter("bias", None if bias is None else nn.Parameter(bias.detach().clone(), False))
+        weight, bias = weight.detach().contiguous(), None if bias is None else bias.detach().clone()
+        self.register_parameter("bias", None if bias is None else nn.Parameter(bias, requires_grad=False))
+        self._multiply, self._unpack = (_in_half if _fits_half(weight) else _by_onednn)(weight, bias)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        out: torch.Tensor = torch.ops.mkldnn._linear_pointwise(x, self.packed, self.bias, "none", [], "")
-        return out
+        return self._multiply(x)
 
     @property
     def weight(self) -> torch.Tensor:  # type: ignore[override]
         """A plain copy, for the few models that read their layers' weights."""
-        dense: torch.Tensor = self.packed.to_dense()
-        return dense
-
-
-def can_prepack(weight: torch.Tensor) -> bool:
-    """Whether this build of torch packs such a weight."""
-    if weight.device.type != "cpu" or not torch.backends.mkldnn.is_available():
-        return False
-    bfloat16 = weight.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return weight.dtype == torch.float32 or bool(bfloat16)
+        return self._unpack()
 
 
 def prepack(model: nn.Module) -> None:
     """Replace the model's plain linear layers with packed ones where possible. It can't be moved afterwards."""
     for parent in [module for module in model.modules() if next(module.children(), None) is not None]:
         for name, child in list(parent.named_children()):
-            if type(child) is nn.Linear and can_prepack(child.weight):
+            if type(child) is nn.Linear and _can_pack(child.weight):
                 setattr(parent, name, PackedLinear(child.weight, child.bias))
-            elif type(child) is Conv1D and can_prepack(child.weight):  # GPT-2's linear layer
+            elif type(child) is Conv1D and _can_pack(child.weight):  # GPT-2's linear layer
                 setattr(parent, name, PackedLinear(child.weight.T, child.bias))
+
+
+def _can_pack(weight: torch.Tensor) -> bool:
+    if weight.device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return False
+    bfloat16 = weight.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return weight.dtype == torch.float32 or bool(bfloat16)
+
+
+def _by_onednn(weight: torch.Tensor, bias: torch.Tensor | None) -> Packed:
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+    linear = torch.ops.mkldnn._linear_pointwise.default
+    return lambda x: linear(x, packed, bias, "none", [], ""), lambda: packed.to_dense()
+
+
+def _fits_half(weight: torch.Tensor) -> bool:
+    """Whether 16 bits hold a float32 weight, as they do when the checkpoint was saved in 16 bits."""
+    if weight.dtype != torch.float32 or torch.backends.quantized.engine not in ("x86", "fbgemm"):
+        return False
+    return bool(torch.dist(weight.half().float(), weight) <= _FLOAT32_ROUNDING * weight.norm())
+
+
+def _in_half(weight: torch.Tensor, bias: torch.Tensor | None) -> Packed:
+    """FBGEMM keeps the weight in 16 bits and computes in float32. With few rows, reading the weight is the work."""
+    packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
+    linear = torch.ops.quantized.linear_dynamic_fp16.op
+    return lambda x: linear(x, packed), lambda: torch.ops.quantized.linear_unpack_fp16(packed)[0]

@@ -22,20 +22,25 @@ class TorchAttention(Attention):
         super().__init__(cache)
         self._shape = shape
         self._layout = layout
-        self._slots = to_device(layout.slots, cache.device)
+        self._slots = (to_device(layout.slots, cache.device),)
         self._by_window: dict[int | None, list[_Prefill | _Decode]] = {}
 
     def attend(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, rule: Rule
     ) -> torch.Tensor:
-        keys.index_copy_(0, self._slots, k.float())
-        values.index_copy_(0, self._slots, v.float())
+        if q.dtype != keys.dtype:
+            return self.attend(q.float(), k.float(), v.float(), keys, values, rule).to(q.dtype)
+        keys.index_put_(self._slots, k)
+        values.index_put_(self._slots, v)
         if rule.window not in self._by_window:
             self._by_window[rule.window] = self._split(keys, rule.window)
-        queries, out = q.float(), keys.new_empty(q.shape)
-        for part in self._by_window[rule.window]:
-            out[part.tokens] = part.attend(queries[part.tokens], keys, values, rule)
-        return out.to(q.dtype)
+        parts = self._by_window[rule.window]
+        if len(parts) == 1:
+            return parts[0].attend(q, keys, values, rule)
+        out = q.new_empty(q.shape)
+        for part in parts:
+            out[part.tokens] = part.attend(q[part.tokens], keys, values, rule)
+        return out
 
     def _split(self, keys: torch.Tensor, window: int | None) -> "list[_Prefill | _Decode]":
         layout = self._layout
@@ -87,38 +92,28 @@ class _Decode:
     def __init__(self, layout: Layout, chunks: Ints, oldest: Ints, shape: Shape, cache_slots: int) -> None:
         lengths = layout.start[chunks] + 1 - oldest
         slots = layout.slots_of(layout.table_at[chunks].repeat(lengths), ranges(oldest, lengths))
-        # Rows go head by head, so that one list of slots serves them all.
-        kv_head = np.arange(shape.heads) // (shape.heads // shape.kv_heads)
-        row_lengths = np.tile(lengths, shape.heads)
-        rows, width = len(row_lengths), int(lengths.max())
+        row_lengths = lengths.repeat(shape.heads)
+        rows, width = np.arange(len(row_lengths)), int(lengths.max())
+        row_slots = slots[ranges((lengths.cumsum() - lengths).repeat(shape.heads), row_lengths)]
+        kv_heads = rows % shape.heads // (shape.heads // shape.kv_heads)
         self.tokens = torch.from_numpy(layout.first[chunks])
-        self._columns = torch.from_numpy((slots * shape.kv_heads + kv_head[:, None]).ravel())
-        self._row_starts = torch.from_numpy(np.concatenate([[0], row_lengths.cumsum()]))
+        self._columns = torch.from_numpy(row_slots * shape.kv_heads + kv_heads.repeat(row_lengths))
+        self._row_starts = torch.from_numpy(row_lengths.cumsum() - row_lengths)
         self._pattern = torch.sparse_csr_tensor(
-            self._row_starts,
+            torch.from_numpy(np.concatenate([[0], row_lengths.cumsum()])),
             self._columns,
             torch.zeros(len(self._columns), dtype=torch.float32),
-            (rows, cache_slots * shape.kv_heads),
+            (len(rows), cache_slots * shape.kv_heads),
             check_invariants=False,  # columns are in the order of positions, and need no sorting
         )
-        self._padded = torch.full((rows, width), -math.inf, dtype=torch.float32)
-        self._padded_at = torch.from_numpy(ranges(np.arange(rows) * width, row_lengths))
+        self._padded = torch.full((len(rows), width), -math.inf, dtype=torch.float32)
+        self._padded_at = torch.from_numpy(ranges(rows * width, row_lengths))
 
     def attend(self, q: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, rule: Rule) -> torch.Tensor:
-        tokens, heads, dim = q.shape
-        rows = q.transpose(0, 1).reshape(-1, dim)
-        scores = torch.sparse.sampled_addmm(self._pattern, rows, keys.view(-1, dim).T, beta=0, alpha=rule.scale)
-        self._padded.view(-1).index_copy_(0, self._padded_at, _capped(scores.values(), rule.softcap))
-        weights = self._padded.softmax(-1).view(-1).index_select(0, self._padded_at)
-        out = functional.embedding_bag(
-            self._columns,
-            values.view(-1, dim),
-            self._row_starts,
-            mode="sum",
-            per_sample_weights=weights,
-            include_last_offset=True,
-        )
-        return out.view(heads, tokens, dim).transpose(0, 1)
+        rows, keys, values = q.flatten(0, 1), keys.flatten(0, 1), values.flatten(0, 1)
+        scores = torch.sparse.sampled_addmm(self._pattern, rows, keys.T, beta=0, alpha=rule.scale).values()
+        weights = self._padded.put_(self._padded_at, _capped(scores, rule.softcap)).softmax(-1).take(self._padded_at)
+        return torch.embedding_bag(values, self._columns, self._row_starts, per_sample_weights=weights)[0].view_as(q)
 
 
 def _capped(scores: torch.Tensor, softcap: float | None) -> torch.Tensor:
