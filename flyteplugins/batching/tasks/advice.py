@@ -1,13 +1,15 @@
 """The setting that holds a worker back, if its figures point to one."""
 
+from collections.abc import Sequence
+
 from ..core.settings import Settings
-from ..core.stats import BatchStats
+from ..core.stats import BatchStats, Sample
 
 _FEWEST_CALLS = 4
 _FULL = 0.8
 
 
-def advise(stats: BatchStats, settings: Settings, concurrency: int | None) -> str | None:
+def advise(stats: BatchStats, samples: Sequence[Sample], settings: Settings, concurrency: int | None) -> str | None:
     """One line. `concurrency` is how many tasks the pod may run at once, if that is limited."""
     if stats.total_out_of_memory:
         return "Batches ran out of memory and were split: lower max_batch_size or target_batch_tokens."
@@ -17,7 +19,8 @@ def advise(stats: BatchStats, settings: Settings, concurrency: int | None) -> st
         return None
     if stats.avg_batch_size < settings.min_batch_size:
         return f"Batches wait for min_batch_size={settings.min_batch_size:,} and don't reach it: lower it."
-    if stats.wait_p95_s > 2 * stats.busy_time_s / stats.total_batches and (limit := _limit_reached(stats, settings)):
+    has_backlog = stats.wait_p95_s > 2 * stats.busy_time_s / stats.total_batches
+    if has_backlog and (limit := _limit_reached(stats, samples, settings)):
         return limit
     if stats.padding_waste > 0.3:
         return (
@@ -32,9 +35,11 @@ def advise(stats: BatchStats, settings: Settings, concurrency: int | None) -> st
     return None
 
 
-def _limit_reached(stats: BatchStats, settings: Settings) -> str | None:
+def _limit_reached(stats: BatchStats, samples: Sequence[Sample], settings: Settings) -> str | None:
     """Why records that were ready had to sit out a call."""
-    if stats.slot_occupancy >= _FULL:
+    # Counted by records, since a long tail of small batches pulls the mean occupancy down.
+    in_full_batches = sum(each.calls * each.batch_size for each in samples if each.occupancy >= _FULL)
+    if in_full_batches > stats.total_batches * stats.avg_batch_size / 2:
         return (
             f"Records wait while batches are full: raise max_batch_size={settings.max_batch_size:,} if memory allows."
         )

@@ -1,21 +1,24 @@
 """A task's page on what batching achieved: one piece of HTML that needs nothing else."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from html import escape
+from statistics import fmean
 
 from ..core.stats import BatchStats, Sample
 from ..worker import Worker, queue_of, server_url
 from .advice import advise
-from .plots import duration, plot
+from .plots import BARS, duration, plot
 
 TAB = "Batching"
 
 _STYLE = """<style>
-.batching { font: 14px/1.45 system-ui, sans-serif; color: #1f2430; background: #fff; max-width: 1160px; margin: 0 auto 32px }
+.batching { font: 14px/1.45 system-ui, sans-serif; color: #1f2430; max-width: 1160px; margin: 0 auto 32px }
 .batching h2 { font-size: 20px; margin: 0; overflow-wrap: anywhere }
 .batching p { margin: 4px 0 14px; color: #566; overflow-wrap: anywhere }
-.batching .advice, .batching .error { padding: 10px 14px; color: inherit; border-left: 4px solid #c77700; background: #fff6e5 }
+.batching .advice, .batching .error { padding: 10px 14px; color: inherit; border-left: 4px solid }
+.batching .advice { border-color: #c77700; background: #fff6e5 }
 .batching .error { border-color: #c62828; background: #fdecec }
 .batching dl, .batching .plots { display: grid; gap: 12px; margin: 0 0 20px }
 .batching dl { grid-template-columns: repeat(auto-fill, minmax(165px, 1fr)) }
@@ -27,9 +30,8 @@ _STYLE = """<style>
 .batching figcaption { font-weight: 600 }
 .batching svg text { font-size: 11px; fill: #566 }
 .batching svg line { stroke: #d5d8e0 }
-.batching svg rect { fill: #f3ecfe }
-.batching svg polyline { fill: none; stroke: #6f2ad1; stroke-width: 1.5; stroke-linejoin: round }
-.batching svg circle { fill: #6f2ad1 }
+.batching svg path { fill: #f0e8fd }
+.batching svg rect { fill: #6f2ad1 }
 </style>"""
 
 
@@ -54,7 +56,7 @@ def _section(worker: Worker, began: float, concurrency: int | None) -> str:
     ]
     if health.error is not None:
         parts.append(f'<p class="error">{escape(health.error)}</p>')
-    if not is_served and (advice := advise(stats, queue.settings, concurrency)):
+    if not is_served and (advice := advise(stats, samples, queue.settings, concurrency)):
         parts.append(f'<p class="advice">{escape(advice)}</p>')
     figures = _request_figures(stats) | ({} if is_served else _batch_figures(stats))
     parts += ["<dl>", *(f"<div><dt>{name}</dt><dd>{value}</dd></div>" for name, value in figures.items()), "</dl>"]
@@ -84,7 +86,7 @@ def _batch_figures(stats: BatchStats) -> dict[str, str]:
         figures["Padding"] = f"{stats.padding_waste:.0%}"
     if stats.total_output_tokens:
         figures["Output tokens a second"] = f"{stats.tokens_per_s:,.0f}"
-        figures["Median time to first token"] = duration(stats.time_to_first_token_p50_s)
+        figures["Median to first token"] = duration(stats.time_to_first_token_p50_s)
         figures["Prefix cache hits"] = f"{stats.prefix_hit_rate:.0%}"
     return figures
 
@@ -93,16 +95,22 @@ def _plots(samples: list[Sample], began: float) -> str:
     start = samples[0].at
     span_s = max(time.monotonic() - start, 0.001)
 
+    periods: dict[int, list[Sample]] = defaultdict(list)
+    for sample in samples:
+        periods[min(int((sample.at - start) / span_s * BARS), BARS - 1)].append(sample)
+
     def figure(title: str, field: str, label: Callable[[float], str], least_top: float) -> str:
-        points = [(sample.at - start, getattr(sample, field)) for sample in samples]
-        return (
-            f"<figure><figcaption>{title}</figcaption>{plot(points, span_s, began - start, label, least_top)}</figure>"
-        )
+        bars = {
+            index: fmean([getattr(each, field) for each in period], [each.calls for each in period])
+            for index, period in periods.items()
+        }
+        return f"<figure><figcaption>{title}</figcaption>{plot(bars, span_s, began - start, label, least_top)}</figure>"
 
     return (
         '<div class="plots">'
         + figure("Batch size", "batch_size", "{:,.0f}".format, least_top=2)
         + figure("Occupancy", "occupancy", "{:.0%}".format, least_top=1)
         + figure("Wait in the queue", "wait_s", duration, least_top=0.001)
-        + "</div><p>Time counts from the worker's first batch. The shaded part is this task.</p>"
+        + "</div><p>Each bar is the mean of the batches in its time, which counts from the worker's first. "
+        "The first waits include loading the model. The shaded part is this task.</p>"
     )

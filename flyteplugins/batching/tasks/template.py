@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
-import inspect
 import math
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -55,7 +54,8 @@ class WorkerTask(AsyncFunctionTaskTemplate[P, R, Callable[P, R]]):
             await asyncio.sleep(math.inf)
         context = flyte.ctx()
         concurrency = None if self.reusable is None else self.reusable.concurrency
-        warn_of_policy(unserved(self.workers, self.env_vars), concurrency, bool(context and context.is_in_cluster()))
+        in_cluster = bool(context and context.mode == "remote")
+        warn_of_policy(unserved(self.workers, self.env_vars), concurrency, in_cluster)
         with pod.task(self.workers):
             async with self._reporting(concurrency if pod_is_reused() else None):
                 with as_one_caller(_flyte_error):
@@ -81,9 +81,10 @@ def register(
     env: flyte.TaskEnvironment, fn: Callable[P, R], workers: tuple[Worker, ...], options: Mapping[str, Any]
 ) -> WorkerTask[P, R]:
     """Let `env` check the options and build its task, then put ours in that one's place."""
-    plain = env.task(**options)(fn if inspect.iscoroutinefunction(fn) else _posing_as_async(fn))
+    plain = env.task(**options)(_posing_as_async(fn))
     fields = {field.name: getattr(plain, field.name) for field in dataclasses.fields(plain) if field.init}
-    task = env.tasks[plain.name] = _class_like(type(plain))(**fields | {"func": fn, "workers": workers})
+    fields.update(func=fn, workers=workers)
+    task = env.tasks[plain.name] = _class_like(type(plain))(**fields)
     return task
 
 
@@ -96,7 +97,6 @@ def _posing_as_async(fn: Callable[..., Any]) -> Callable[..., Any]:
     return stand_in
 
 
-@functools.cache
 def _class_like(template: type) -> type[WorkerTask[Any, Any]]:
     if template is AsyncFunctionTaskTemplate:
         return WorkerTask

@@ -1,0 +1,111 @@
+"""The flytekit decorators, in local runs and through the real `pyflyte-execute`."""
+
+import asyncio
+import subprocess
+import sys
+
+import flytekit
+import pytest
+from flyteidl.core import errors_pb2, literals_pb2
+from flytekit.configuration import ImageConfig, SerializationSettings
+from flytekit.core.type_engine import TypeEngine
+from flytekit.models.literals import LiteralMap
+from flytekit.types.file import FlyteFile
+
+from flyteplugins.batching import TorchLLM, Worker
+from flyteplugins.batching.flytekit import batched_task, worker_task
+from tests.examples.running import BIN, ROOT, run
+from tests.tasks import flytekit_tasks as tasks
+from tests.tasks.flytekit_tasks import Shout
+
+SETTINGS = SerializationSettings(ImageConfig.from_images("example.invalid/image:1"))
+
+
+def test_a_workflow_binds_async_and_sync_tasks():
+    assert tasks.chained(texts=["a", "b"]) == [Shout("A!?", 2), Shout("B!?", 2)]
+
+
+def test_a_batched_task_takes_one_record():
+    assert tasks.shout(text="a") == Shout("A!", 1)
+    assert tasks.shout.python_interface.inputs == {"text": str, "mark": str}
+    assert (tasks.shout.metadata.retries, tasks.shout.worker.name) == (2, "shout")
+
+
+def test_map_task_runs_a_batched_task_whose_hook_reads_files(tmp_path):
+    (tmp_path / "a").write_text("one")
+    (tmp_path / "b").write_text("one two")
+
+    assert tasks.mapped(documents=[FlyteFile(str(tmp_path / name)) for name in "ab"]) == [1, 2]
+
+
+def test_an_async_task_runs_under_eager_where_a_loop_is_running():
+    assert asyncio.run(tasks.eagerly(text="a")) == "A!"
+
+
+def test_batched_task_needs_no_brackets_and_worker_task_needs_workers():
+    @batched_task
+    def double(number: list[int]) -> list[int]:
+        return [2 * each for each in number]
+
+    assert double(number=2) == 4
+    with pytest.raises(TypeError, match="expected a Worker"):
+        worker_task(lambda: None)
+
+
+@pytest.mark.parametrize("options", [{"cache": True, "cache_version": "1"}, {"cache": flytekit.Cache(version="1")}])
+def test_the_cache_version_follows_the_model_and_not_its_tuning(options):
+    def ask() -> int:
+        return 1
+
+    def version(worker):
+        return worker_task(worker, **options)(ask).metadata.to_taskmetadata_model().discovery_version
+
+    assert version(Worker(TorchLLM("a"))) == version(Worker(TorchLLM("a"), max_batch_size=2))
+    assert version(Worker(TorchLLM("a"))) != version(Worker(TorchLLM("b")))
+
+
+def test_without_flytekit_the_error_gives_the_extra():
+    code = "import sys; sys.modules['flytekit'] = None; import flyteplugins.batching.flytekit"
+
+    assert "[flytekit]" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+
+
+def execute(task, folder, **inputs):
+    """Run the command that flytekit registers for the task's container. Gives its log."""
+    context = flytekit.FlyteContextManager.current_context()
+    literals = TypeEngine.dict_to_literal_map(context, inputs, task.python_interface.inputs)
+    (folder / "inputs.pb").write_bytes(literals.to_flyte_idl().SerializeToString())
+    values = {
+        "{{.input}}": folder / "inputs.pb",
+        "{{.outputPrefix}}": folder,
+        "{{.rawOutputDataPrefix}}": folder / "raw",
+        "{{.checkpointOutputPrefix}}": folder / "checkpoint",
+        "{{.prevCheckpointPrefix}}": "",
+    }
+    program, *arguments = (values.get(part, part) for part in task.get_container(SETTINGS).args)
+    assert program == "pyflyte-execute"
+    identity = {
+        f"FLYTE_INTERNAL_{kind}_{part}": "test" for kind in ("EXECUTION", "TASK") for part in ("PROJECT", "DOMAIN")
+    }
+    env = identity | {"FLYTE_INTERNAL_EXECUTION_ID": "test", "FLYTE_SECRETS_DISABLED": "true", "PYTHONPATH": str(ROOT)}
+    return run(BIN / program, *arguments, cwd=folder, env=env)
+
+
+def test_pyflyte_execute_writes_the_output_and_the_deck_and_warns_that_nothing_is_shared(tmp_path):
+    log = execute(tasks.shout, tmp_path, text="a", mark="!")
+
+    outputs = LiteralMap.from_flyte_idl(literals_pb2.LiteralMap.FromString((tmp_path / "outputs.pb").read_bytes()))
+    context = flytekit.FlyteContextManager.current_context()
+    assert TypeEngine.to_python_value(context, outputs.literals["o0"], Shout) == Shout("A!", 1)
+    assert "<h2>shout</h2>" in (tmp_path / "deck.html").read_text()
+    assert log.count("No tasks will share a batch") == 1 and "FLYTE_BATCHING_URL_SHOUT" in log
+
+
+@pytest.mark.parametrize(("text", "message", "is_retried"), [("bad", "no good", False), ("fatal", "it died", True)])
+def test_pyflyte_execute_has_only_an_engines_error_retried(tmp_path, text, message, is_retried):
+    execute(tasks.shout, tmp_path, text=text, mark="!")
+
+    error = errors_pb2.ErrorDocument.FromString((tmp_path / "error.pb").read_bytes()).error
+    assert message in error.message
+    assert (error.kind == errors_pb2.ContainerError.RECOVERABLE) == is_retried
+    assert "<h2>shout</h2>" in (tmp_path / "deck.html").read_text()
