@@ -54,7 +54,7 @@ class SentenceEmbedder(Embedder):
         self._extras: dict[str | None, Features] = {}
         tokenizers = {}
         default = model.prompts.get(model.default_prompt_name or "")
-        for name, prompt in {None: default, **model.prompts}.items():
+        for name, prompt in [(None, default), *model.prompts.items()]:
             library = functools.partial(_preprocess, first, prompt)
             tokenizers[name] = TextTokenizer(
                 library, first.tokenizer, first.tokenizer.model_max_length, prompt=prompt or "", pairs=False

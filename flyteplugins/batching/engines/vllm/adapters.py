@@ -3,11 +3,14 @@
 import asyncio
 import functools
 import itertools
+import re
 import shutil
 import tempfile
+import weakref
 from pathlib import Path
 
 from async_lru import alru_cache
+from safetensors import safe_open
 from vllm.lora.request import LoRARequest
 
 from ...errors import RecordError
@@ -15,6 +18,7 @@ from ..llm.adapters import adapter_folder
 from .arguments import ADAPTERS_KEPT
 from .client import Client
 
+_READS_HIDDEN_STATE = re.compile(r"\.(q_proj|qkv_proj|gate_proj|up_proj|gate_up_proj|c_attn)\.lora_A")
 _numbers = itertools.count(1)  # vLLM serves the old adapter under a number that is used again
 
 
@@ -25,11 +29,21 @@ class Adapter:
     """
 
     def __init__(self, folder: Path) -> None:
-        self._copy = tempfile.TemporaryDirectory(prefix="batching-adapter-")
+        self._copy = tempfile.mkdtemp(prefix="batching-adapter-")
+        weakref.finalize(self, shutil.rmtree, self._copy, ignore_errors=True)
         for file in folder.glob("adapter_*.*"):
-            shutil.copy(file, self._copy.name)
+            shutil.copy(file, self._copy)
         number = next(_numbers)
-        self.request = LoRARequest(f"{folder.name}-{number}", number, self._copy.name)
+        self.request = LoRARequest(f"{folder.name}-{number}", number, self._copy)
+
+    def check_width(self, hidden_size: int) -> None:
+        """vLLM pads an adapter that was made for a narrower model, and answers nonsense."""
+        for file in Path(self._copy).glob("*.safetensors"):
+            with safe_open(file, "numpy") as tensors:
+                names = filter(_READS_HIDDEN_STATE.search, tensors.keys())
+                widths = {tensors.get_slice(name).get_shape()[-1] for name in names}
+            if widths and hidden_size not in widths:
+                raise ValueError(f"it was made for a model of width {max(widths):,}, not {hidden_size:,}")
 
 
 class Adapters:
@@ -43,6 +57,7 @@ class Adapters:
 async def _load(client: Client, folder: Path) -> Adapter:
     try:
         adapter = await asyncio.to_thread(Adapter, folder)
+        adapter.check_width(client.llm.model_config.get_hidden_size())
         await client.llm.add_lora(adapter.request)  # here a failure is an exception; in a step it is fatal
     except Exception as error:
         raise RecordError(f"vLLM can't load the adapter in {folder}: {error}") from error

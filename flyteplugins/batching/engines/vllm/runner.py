@@ -103,7 +103,8 @@ class VLLMRunner(ContinuousRunner):
             await self._abort_cancelled()
             if entries := self._feed.admit():
                 await self._start_all(entries)
-            await self._feed.changed()
+            else:
+                await self._feed.changed()
 
     async def _abort_cancelled(self) -> None:
         for entry in self._feed.cancelled():
@@ -146,7 +147,8 @@ class VLLMRunner(ContinuousRunner):
         return [(work.prompt, params)]
 
     async def _follow(self, entry: Entry, sequences: list[Sequence]) -> None:
-        work, outcome = entry.record.work, None
+        work = entry.record.work
+        outcome: Completion | Scores | Exception
         try:
             if isinstance(work, Score):
                 outcome = await self._score(entry, work, sequences)

@@ -1,0 +1,71 @@
+import asyncio
+import shutil
+
+import pytest
+
+from flyteplugins.batching import Choice, RecordError, Row
+from tests import tiny_models
+from tests.engines.contract.models import encode, greedy, new_model, prompt
+
+
+def save_adapter(folder, seed=1):
+    return tiny_models.save_tiny_adapter(folder, new_model(), seed)
+
+
+async def test_each_row_gets_its_adapter_and_the_cache_never_crosses_them(llm, tmp_path):
+    ids = prompt(300, seed=3)
+    expected = {None: greedy(ids, 12)}
+    for seed in (1, 2):
+        expected[tmp_path / str(seed)] = tiny_models.greedy(save_adapter(tmp_path / str(seed), seed), ids, 12)
+    assert len(set(map(tuple, expected.values()))) == 3
+    earlier = llm.stream(prompt(5), max_tokens=200, ignore_eos=True)
+    text = await anext(earlier)
+    for _ in range(2):
+        results = await asyncio.gather(*(llm.run(ids, adapter=adapter) for adapter in expected))
+        assert [result.token_ids for result in results] == list(expected.values())
+    text += "".join([piece async for piece in earlier])
+    assert text == (await llm.run(prompt(5), max_tokens=200, ignore_eos=True)).text
+
+
+async def test_a_choice_is_scored_by_its_adapter(llm, tmp_path):
+    expected = tiny_models.logprob(save_adapter(tmp_path), encode("a"), encode("XY", special=False))
+    assert (await llm.run(Choice("a", ["XY"]), adapter=tmp_path)).logprobs == pytest.approx([expected], abs=1e-3)
+
+
+async def test_an_adapter_is_loaded_once(llm, tmp_path):
+    save_adapter(tmp_path / "adapter")
+    first = await llm.run("a", adapter=tmp_path / "adapter")
+    shutil.rmtree(tmp_path / "adapter")
+    assert await llm.run("a", adapter=tmp_path / "adapter") == first
+
+
+async def test_more_adapters_than_are_kept_never_serve_each_others_answers(llm, tmp_path):
+    ids, folders = prompt(6), [tmp_path / str(seed) for seed in range(18)]
+    expected = [tiny_models.greedy(save_adapter(folder, seed), ids, 3) for seed, folder in enumerate(folders)]
+    results = await llm.map([Row(ids, adapter=folder) for folder in folders + folders[:2]], max_tokens=3)
+    assert [result.token_ids for result in results] == expected + expected[:2]
+
+
+def corrupt(folder):
+    save_adapter(folder)
+    (folder / "adapter_model.safetensors").write_bytes(b"not weights")
+
+
+def for_a_wider_model(folder):
+    tiny_models.save_tiny_adapter(folder, tiny_models.tiny_model(hidden_size=128, head_dim=32))
+
+
+def for_a_narrower_model(folder):
+    tiny_models.save_tiny_adapter(folder, tiny_models.tiny_model(hidden_size=32, head_dim=32))
+
+
+def missing(folder):
+    folder.rmdir()
+
+
+@pytest.mark.parametrize("spoil", [missing, corrupt, for_a_wider_model, for_a_narrower_model])
+async def test_a_bad_adapter_fails_alone(llm, tmp_path, spoil):
+    spoil(tmp_path)
+    error, result = await llm.map([Row("a", adapter=tmp_path), prompt(5)], return_exceptions=True)
+    assert isinstance(error, RecordError)
+    assert result.token_ids == greedy(prompt(5), 12)
