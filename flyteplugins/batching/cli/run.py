@@ -1,0 +1,158 @@
+"""`flyte batching run`."""
+
+import importlib
+import json
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ..errors import BatchingError, EngineError
+from ..worker import Worker
+from .choice import choose_worker, model_options
+
+if TYPE_CHECKING:
+    from ..datasets.run import Summary
+
+SOME_ROWS_FAILED = 3
+
+_GENERATION = (
+    "max_tokens",
+    "temperature",
+    "top_p",
+    "top_k",
+    "repetition_penalty",
+    "seed",
+    "stop",
+    "ignore_eos",
+    "adapter",
+)
+
+
+@click.command()
+@click.argument("source", metavar="IN")
+@click.argument("target", metavar="OUT")
+@click.option("--worker", "reference", metavar="MODULE:WORKER", help="A Worker or a batched task.")
+@model_options
+@click.option("--column", metavar="NAME", multiple=True, help="The column that the model gets. Twice for a pair.")
+@click.option("--template", metavar="TEXT", help='Text made of columns, such as "Summarize: {title} {body}".')
+@click.option("--system", metavar="TEXT", help="An LLM's system message.")
+@click.option("--raw", is_flag=True, help="Send text to an LLM without its chat template.")
+@click.option("--max-tokens", type=int, help="The most tokens in an output.")
+@click.option("--temperature", type=float, help="0 is greedy.")
+@click.option("--top-p", type=float, help="Sample from the likeliest tokens that add up to this share.")
+@click.option("--top-k", type=int, help="Sample from this many of the likeliest tokens.")
+@click.option("--repetition-penalty", type=float, help="Above 1, repeats become less likely.")
+@click.option("--seed", type=int, help="Makes sampling repeatable.")
+@click.option("--stop", metavar="TEXT", multiple=True, help="Ends an output. Repeatable.")
+@click.option("--ignore-eos", is_flag=True, default=None, help="Go on past the model's end token.")
+@click.option("--adapter", metavar="NAME", help="A LoRA folder or hub name.")
+@click.option("--schema", type=click.Path(exists=True, dir_okay=False), help="A JSON Schema that outputs must fit.")
+@click.option("--option", "assigned", metavar="NAME=VALUE", multiple=True, help="Any other option. Repeatable.")
+@click.option("--option-column", metavar="NAME=COLUMN", multiple=True, help="An option from each row. Repeatable.")
+@click.option("--encoding", metavar="NAME", help="IN's encoding, if it is not Unicode or Windows-1252.")
+@click.option("--output-prefix", metavar="TEXT", default="", help="Goes before the names of the added columns.")
+@click.option(
+    "--escape-formulas/--no-escape-formulas",
+    default=True,
+    help="In CSV and TSV, put ' before added text that a spreadsheet would run.  [default: on]",
+)
+@click.option("--state", metavar="FOLDER", help="Where progress is saved.  [default: OUT.state]")
+@click.option("--restart", is_flag=True, help="Discard the saved progress and start over.")
+@click.option("--overwrite", is_flag=True, help="Replace an OUT that this job did not write.")
+@click.option("--retry-errors", is_flag=True, help="Run the rows that failed earlier again.")
+@click.option("--max-errors", type=click.IntRange(min=0), help="Stop once more rows than this have failed.")
+def run(
+    source: str,
+    target: str,
+    reference: str | None,
+    model: str | None,
+    engine: str | None,
+    assignments: Sequence[str],
+    schema: str | None,
+    assigned: Sequence[str],
+    option_column: Sequence[str],
+    **arguments: Any,
+) -> None:
+    """Run a worker over every row of IN, and write OUT. After any stop, the same command resumes.
+
+    IN and OUT are JSON Lines, CSV, TSV or Parquet, as paths or URLs. The exit code is 0 if every row succeeded, 3 if
+    OUT is complete but some rows failed, 1 if the job stopped, and 2 if the command line is wrong.
+    """
+    try:
+        from ..datasets import run_file
+    except ModuleNotFoundError as error:
+        raise click.ClickException(str(error)) from error
+
+    worker = choose_worker(reference, model, engine, assignments)
+    options = {name: value for name in _GENERATION if (value := arguments.pop(name)) not in (None, ())}
+    if schema is not None:
+        options["schema"] = _read_schema(schema)
+    option_columns = _pairs("--option-column", option_column)
+    if any("://" in (place or "") for place in (source, target, arguments["state"])):
+        importlib.import_module("flyte.storage")  # for its clients of S3, GCS and Azure
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    again = f"Run the command again{' without --restart' if arguments['restart'] else ''} to resume."
+    try:
+        options |= _typed(worker, _pairs("--option", assigned))
+        if clash := options.keys() & {*arguments, "worker", "source", "target", "option_columns", "progress"}:
+            raise click.UsageError(f"--option can't set {min(clash)!r}, since the job has a setting of that name")
+        summary = run_file(worker, source, target, option_columns=option_columns, progress=True, **arguments, **options)
+    except KeyboardInterrupt:
+        raise click.ClickException(f"interrupted. {again}") from None
+    except EngineError as error:
+        raise click.ClickException(f"{error}\n{again}") from error
+    except (BatchingError, OSError) as error:
+        raise click.ClickException(str(error)) from error
+    click.echo(_report(summary, target))
+    sys.exit(SOME_ROWS_FAILED if summary.errors else 0)
+
+
+def _pairs(flag: str, texts: Sequence[str]) -> dict[str, str]:
+    pairs = {}
+    for text in texts:
+        name, equals, value = text.partition("=")
+        if not (name and equals):
+            raise click.UsageError(f"{flag} takes a name, = and what it is set to, not {text!r}")
+        pairs[name.replace("-", "_")] = value
+    return pairs
+
+
+def _typed(worker: Worker, texts: dict[str, str]) -> dict[str, Any]:
+    """Each as the type that the engine takes. Where none is stated: JSON, or else text."""
+    from ..datasets.feeds import option_types
+    from ..datasets.parameters import converter
+
+    kinds, options = option_types(worker.engine), {}
+    for name, text in texts.items():
+        kind = kinds.get(name, Any)
+        try:
+            options[name] = json.loads(text) if kind is Any else converter(kind, name)(text)
+        except json.JSONDecodeError:
+            options[name] = text
+    return options
+
+
+def _read_schema(path: str) -> Any:
+    try:
+        return json.loads(Path(path).read_bytes())
+    except ValueError as error:
+        raise click.UsageError(f"--schema: {path} is not JSON: {error}") from error
+
+
+def _report(summary: "Summary", target: str) -> str:
+    ran = summary.rows - summary.resumed
+    speeds = f"{ran / summary.seconds:,.1f} rows/s"
+    if summary.output_tokens:
+        speeds += f", {summary.output_tokens / summary.seconds:,.0f} output tokens/s"
+    lines = [
+        f"Wrote {target}: {summary.rows:,} rows, {summary.errors:,} failed.",
+        f"Ran {ran:,} rows in {summary.seconds:,.1f} s ({speeds})"
+        + (f"; {summary.resumed:,} came from earlier runs." if summary.resumed else "."),
+    ]
+    if summary.first_error:
+        lines.append(f"The first error: {summary.first_error}")
+    return "\n".join(lines)

@@ -1,0 +1,46 @@
+"""What running a file on one machine and across a cluster have in common."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ..errors import RecordError
+from .feeds import Feed
+from .locations import Location
+from .pump import Tally
+from .recipe import Batch, Recipe
+from .source import Source, listed
+from .state import FAILED, TO_DO
+
+
+class Job:
+    """An input that has been read through, and what to ask about each row."""
+
+    def __init__(self, source: Location, recipe: Recipe, feed: Feed, encoding: str | None) -> None:
+        self.source = Source(source, recipe.wanted, encoding)
+        if recipe.is_blank:
+            columns = listed(self.source.labels.values())
+            raise RecordError(f"say what the model gets, with --column or --template; {source} has {columns}")
+        self.recipe = recipe
+        self.row_chars = self.source.size // max(self.source.rows, 1)
+        # What is not set stays out, so that a later release can add a setting and still resume this job.
+        settings = {**recipe.settings, **feed.settings, "encoding": encoding}
+        self.description: dict[str, Any] = {
+            "input": {"sha256": self.source.digest, "rows": self.source.rows},
+            "model": feed.fingerprint,
+            "settings": {name: value for name, value in settings.items() if value not in (None, {})},
+        }
+
+    def batches(self, progress: bytearray) -> Iterator[Batch]:
+        """The rows still to do."""
+        for piece in self.source.pieces():
+            if TO_DO in (marks := progress[piece.rows.start : piece.rows.stop]):
+                yield self.recipe.batch(piece, marks)
+
+
+def resume(progress: bytearray, tally: Tally, retry_errors: bool) -> bytearray:
+    """Count what earlier runs did, and give the progress to go on from."""
+    if retry_errors:
+        progress = progress.replace(bytes([FAILED]), bytes([TO_DO]))
+    tally.rows, tally.errors = len(progress), progress.count(FAILED)
+    tally.resumed = tally.done = len(progress) - progress.count(TO_DO)
+    return progress

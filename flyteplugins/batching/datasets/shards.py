@@ -1,0 +1,61 @@
+"""A range of a job's rows, in a file for another machine to run. Only the run that wrote a shard reads it."""
+
+from collections.abc import Iterator, Mapping
+from itertools import groupby
+from typing import Any
+
+import msgpack  # type: ignore[import-untyped]
+
+from .job import Job
+from .locations import Location
+from .recipe import Batch
+from .state import TO_DO
+from .values import to_text
+
+
+def write_shards(
+    job: Job, progress: bytearray, size: int, folder: Location, options: Mapping[str, Any]
+) -> Iterator[Location]:
+    """One file for each `size` rows of which any is still to do."""
+    wanted = bytearray(progress)
+    for start in range(0, len(wanted), size):
+        # Whole shards, so that a retried driver makes the same tasks, and Flyte joins those that still run.
+        if TO_DO in (marks := wanted[start : start + size]):
+            wanted[start : start + size] = bytes(len(marks))
+    pieces = (piece for batch in job.batches(wanted) for piece in _split(batch, size))
+    for index, batches in groupby(pieces, key=lambda piece: piece[0]):
+        first, stop = index * size, min((index + 1) * size, len(progress))
+        head = {"first": first, "stop": stop, "row_chars": job.row_chars, "options": dict(options)}
+        head["option_columns"] = list(job.recipe.option_columns)
+        shard = folder / f"{first:012}-{stop:012}"
+        with shard.drafting() as draft:
+            draft.write(msgpack.packb(head, default=to_text))
+            for _, batch in batches:
+                draft.write(msgpack.packb(vars(batch), default=to_text))
+        yield shard
+
+
+class Shard:
+    def __init__(self, location: Location) -> None:
+        self._location = location
+        head = next(self._objects())
+        self.rows = range(head["first"], head["stop"])
+        self.row_chars: int = head["row_chars"]
+        self.options: dict[str, Any] = head["options"]
+        self.option_columns: list[str] = head["option_columns"]
+
+    def batches(self, progress: bytearray) -> Iterator[Batch]:
+        """Its rows that are still to do, given the progress of each."""
+        objects = self._objects()
+        next(objects)
+        for fields in objects:
+            yield Batch(**fields).only(lambda row: progress[row - self.rows.start] == TO_DO)
+
+    def _objects(self) -> Iterator[Any]:
+        with self._location.open() as file:
+            yield from msgpack.Unpacker(file, max_buffer_size=0, strict_map_key=False)
+
+
+def _split(batch: Batch, size: int) -> Iterator[tuple[int, Batch]]:
+    for index in sorted({row // size for row in [*batch.rows, *dict(batch.failed)]}):
+        yield index, batch.only(range(index * size, (index + 1) * size).__contains__)
