@@ -2,7 +2,9 @@ import os
 
 import pytest
 
-os.environ.update(DO_NOT_TRACK="1", HF_HUB_DISABLE_TELEMETRY="1", VLLM_NO_USAGE_STATS="1", FLYTE_SECRETS_DISABLED="true")
+os.environ.update(
+    DO_NOT_TRACK="1", HF_HUB_DISABLE_TELEMETRY="1", VLLM_NO_USAGE_STATS="1", FLYTE_SECRETS_DISABLED="true"
+)
 
 
 def pytest_runtest_setup(item):

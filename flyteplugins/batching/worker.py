@@ -12,8 +12,9 @@ from typing import Any, Self, TypeVar
 from .core.batchers import ALIASES, costs_for, without_aliases
 from .core.callers import acting_as, current_caller
 from .core.entries import NO_OPTIONS, Request
+from .core.faults import is_interruption
 from .core.queue import Queue
-from .core.requests import imap_all, map_all, stream_one, submit_all, ticket_for, wait_for_room
+from .core.requests import MakeEntry, imap_all, map_all, stream_one, submit_all, ticket_for, wait_for_room
 from .core.settings import Settings
 from .core.stats import BatchStats
 from .core.threads import blocking_callers, control
@@ -162,18 +163,20 @@ class Worker:
             raise
         return self
 
-    async def __aexit__(self, *exc_info: object) -> None:
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._count_block(-1) == 0:  # other tasks may be inside a block of their own
-            await self.close()
+            closing = control.run(self._host.close())
+            if not is_interruption(error):
+                await asyncio.wrap_future(closing)
 
     def __enter__(self) -> Self:
         return _block_on(self.__aenter__())
 
-    def __exit__(self, *exc_info: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         # A request on the loop that this call blocks can't go on feeding, so closing must not wait for it.
         feeding = self._host.feeding
         feeding -= {request for request in list(feeding) if request.loop is asyncio._get_running_loop()}
-        _block_on(self.__aexit__())
+        _block_on(self.__aexit__(kind, error, traceback))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_cached_host": None}
@@ -228,6 +231,14 @@ def local_copy(worker: Worker, **settings: Any) -> Worker:
     copy = Worker(worker.engine, name=worker.name, **(worker._chosen | settings))
     copy._estimator, copy._always_local = worker._estimator, True
     return copy
+
+
+async def request_on(
+    worker: Worker, options: dict[str, Any], costs: Sequence[int | None] | None = None
+) -> tuple[Queue, Request, MakeEntry]:
+    """A bare request, for callers that want each row as it ends: set its `on_end`, and `core.requests.put` entries."""
+    host = await worker._open_host()
+    return host.queue, *open_request(host, options, costs)
 
 
 def queue_of(worker: Worker) -> Queue:

@@ -7,6 +7,7 @@ from typing import Any, Generic, NoReturn, Self, TypeVar
 from .closed import ClosedDrain
 from .costs import checked_cost, estimate
 from .entries import Entry, Request
+from .faults import is_interruption
 from .keys import by_value
 from .queue import Queue
 from .requests import submit_all, ticket_for, wait_for_room
@@ -66,6 +67,7 @@ class DynamicBatcher(Generic[RecordT, ResultT]):
         )
         self._queue = Queue(self._settings)
         self._drain: asyncio.Task[None] | None = None
+        self._stopping: asyncio.Task[None] | None = None
         self._open_on: asyncio.AbstractEventLoop | None = None
 
     @property
@@ -91,18 +93,8 @@ class DynamicBatcher(Generic[RecordT, ResultT]):
 
     async def stop(self) -> None:
         """Finish every accepted record, then stop."""
-        if not self.is_running:
-            return
-        drain, queue = self._check_loop(), self._queue
-        if not queue.closing:
-            self._open_on, queue.closing = None, True
-            queue.runnable.set()
-            try:
-                while len(queue):
-                    await queue.emptied.wait()
-            finally:
-                drain.cancel()
-        await asyncio.wait([drain])
+        if self.is_running:
+            await asyncio.wait([self._begin_to_stop()])
 
     async def submit(
         self, record: RecordT, *, estimated_cost: int | None = None, key: Hashable = None, exclusive: bool = False
@@ -135,8 +127,25 @@ class DynamicBatcher(Generic[RecordT, ResultT]):
         await self.start()
         return self
 
-    async def __aexit__(self, *exc_info: object) -> None:
-        await self.stop()
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if is_interruption(error) and self.is_running:
+            self._begin_to_stop()
+        else:
+            await self.stop()
+
+    def _begin_to_stop(self) -> asyncio.Task[None]:
+        drain, queue = self._check_loop(), self._queue
+
+        async def stop_once_empty() -> None:
+            while len(queue):
+                await queue.emptied.wait()
+            drain.cancel()
+
+        if not queue.closing:
+            self._open_on, queue.closing = None, True
+            self._stopping = asyncio.create_task(stop_once_empty())
+            queue.runnable.set()
+        return drain
 
     async def _submit(
         self, record: RecordT, cost: int | None, key: Hashable, exclusive: bool

@@ -23,16 +23,17 @@ class Feed(Drain):
         self._exclusive = False
         self._cancellations_seen = 0
         self._progress_at = 0.0
+        self._ripe_in_s: float | None = None
 
     def wait(self) -> None:
         """Block until there may be something to admit or to drop, or it is time to stop."""
         if not self.stopping:
-            self._queue.runnable.wait_sync()
+            self._queue.runnable.wait_sync(self._ripe_in_s)
 
     async def changed(self) -> None:
         """As `wait`, on a loop."""
         if not self.stopping:
-            await self._queue.runnable.wait()
+            await self._queue.runnable.wait(self._ripe_in_s)
 
     def admit(self, limit: int | None = None) -> list[Entry]:
         """The entries to start now, in fair order.
@@ -44,7 +45,7 @@ class Feed(Drain):
         with queue.lock:
             room = min(self._capacity - len(self._held), self._capacity if limit is None else limit)
             while len(admitted) < room and not (self.stopping or queue.paused or (self._exclusive and self._held)):
-                leader = queue.policy.leader()
+                leader = self._leader()
                 if leader is None:
                     break
                 slots = self._slots if leader.request.exclusive else room - len(admitted)
@@ -107,6 +108,14 @@ class Feed(Drain):
 
     def is_stalled(self, timeout_s: float) -> bool:
         return bool(self._held) and time.monotonic() - self._progress_at > timeout_s
+
+    def _leader(self) -> Entry | None:
+        """`min_batch_size` holds back only an idle engine: a running one gains from every record."""
+        queue, now = self._queue, time.monotonic()
+        leader = queue.policy.leader(now if self._held or queue.closing else now - queue.settings.max_wait_s)
+        is_too_few = leader is None and queue.policy.size
+        self._ripe_in_s = queue.policy.oldest_queued_at() + queue.settings.max_wait_s - now if is_too_few else None
+        return leader
 
     def _hold(self, entries: list[Entry]) -> None:
         now = time.monotonic()

@@ -3,11 +3,11 @@
 import asyncio
 from abc import ABC, abstractmethod
 
-from ..errors import EngineError
+from ..errors import BrokenProcessError, EngineError
 from .queue import Queue
 from .threads import Job
 
-_STOP_TIMEOUT_S = 30.0
+_STOP_TIMEOUT_S = 60
 
 
 class Drain(ABC):
@@ -32,7 +32,11 @@ class Drain(ABC):
                     raise await serving.time_out(timeout_s)
         except asyncio.CancelledError:
             self._stop()
-            await serving.within(_STOP_TIMEOUT_S)
+            if not (await asyncio.wait([serving.done], timeout=_STOP_TIMEOUT_S))[0]:
+                raise BrokenProcessError(
+                    f"the engine is still in a call {_STOP_TIMEOUT_S} s after it was told to stop"
+                ) from None
+            await serving
             raise
         await serving
         if not self.stopping:

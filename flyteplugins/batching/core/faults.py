@@ -27,6 +27,11 @@ def poisons_cuda(error: BaseException) -> bool:
     return "cuda" in text and any(sign in text for sign in _STICKY_CUDA_ERRORS)
 
 
+def is_interruption(error: BaseException | None) -> bool:
+    """Ctrl-C, a cancellation or an exit: a `with` block that ends in one must not wait for the queue to drain."""
+    return error is not None and not isinstance(error, Exception)
+
+
 def as_engine_error(cause: BaseException, what_happened: str) -> EngineError:
     if isinstance(cause, EngineError):
         return cause

@@ -1,5 +1,6 @@
 """Options compared by value."""
 
+import contextlib
 import dataclasses
 import pickle
 from collections.abc import Hashable, Mapping
@@ -17,7 +18,8 @@ def by_value(value: Any) -> Hashable:
         return kind, frozenset(map(by_value, value))
     if dataclasses.is_dataclass(kind):
         return kind, tuple(by_value(getattr(value, field.name)) for field in dataclasses.fields(kind))
-    if isinstance(value, Hashable):
+    with contextlib.suppress(TypeError):
+        hash(value)
         return kind, value
     if hasattr(value, "model_dump"):
         return kind, by_value(value.model_dump())

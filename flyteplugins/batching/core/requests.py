@@ -38,7 +38,7 @@ async def submit_all(queue: Queue, records: Sequence[Any], make: MakeEntry) -> l
     try:
         for chunk in _chunks(queue, records, make):
             tickets += [ticket_for(queue, entry) for entry in chunk]
-            await _put(queue, chunk)
+            await put(queue, chunk)
     except BaseException:
         for ticket in tickets:
             ticket.cancel()
@@ -73,7 +73,7 @@ async def map_all(
     try:
         for chunk in _chunks(queue, records, make):
             unfinished.update(chunk)
-            await _put(queue, chunk)
+            await put(queue, chunk)
             if done.done():
                 break
         if records and (error := await done) is not None:
@@ -100,7 +100,7 @@ async def imap_all(
         try:
             async for chunk in _read_chunks(records, make):
                 await enter()
-                wait = _add(queue, chunk)
+                wait = add_or_refuse(queue, chunk)
                 pending.extend(chunk)
                 if wait is not None:
                     await wait
@@ -134,7 +134,7 @@ async def stream_one(queue: Queue, entry: Entry) -> AsyncGenerator[str]:
     entry.request.on_text = pieces.put_nowait
     entry.request.on_end = lambda _: pieces.put_nowait(None)
     try:
-        await _put(queue, [entry])
+        await put(queue, [entry])
         while (text := await pieces.get()) is not None:
             yield text
         if entry.error is not None:
@@ -153,7 +153,7 @@ def _is_own(error: BaseException) -> bool:
     return isinstance(error, Exception) and not isinstance(error, EngineError)
 
 
-def _add(queue: Queue, entries: list[Entry]) -> asyncio.Future[None] | None:
+def add_or_refuse(queue: Queue, entries: list[Entry]) -> asyncio.Future[None] | None:
     good = []
     for entry in entries:
         if isinstance(entry.error, Exception):
@@ -163,8 +163,8 @@ def _add(queue: Queue, entries: list[Entry]) -> asyncio.Future[None] | None:
     return queue.add(good) if good else None
 
 
-async def _put(queue: Queue, entries: list[Entry]) -> None:
-    if (wait := _add(queue, entries)) is not None:
+async def put(queue: Queue, entries: list[Entry]) -> None:
+    if (wait := add_or_refuse(queue, entries)) is not None:
         await wait
 
 
@@ -199,3 +199,6 @@ async def _read_chunks(records: Iterable[Any] | AsyncIterable[Any], make: MakeEn
         yield chunk  # the records before a source's error still get their results
         raise
     yield chunk
+
+
+_add, _put = add_or_refuse, put

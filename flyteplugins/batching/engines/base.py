@@ -26,6 +26,9 @@ class Engine(ABC):
     has_hooks: bool = False
     """Whether it runs user code in each request's `context`."""
 
+    takes_turns: bool = True
+    """Whether its load needs the device to itself. One that does not is also given up when the worker closes."""
+
     streams: bool = False
     """Whether it makes text bit by bit, for `Worker.stream`."""
 

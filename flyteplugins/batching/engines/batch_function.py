@@ -15,6 +15,7 @@ from ..errors import RecordError
 from .base import BatchRunner, Engine
 from .functions import UserFunction, digest
 
+_WORKERS_OWN = {"exclusive", "key", "return_exceptions", "estimated_cost", "estimated_tokens"}
 _HOOK_THREADS = 32  # hooks mostly wait for storage
 
 
@@ -152,6 +153,10 @@ def _options_of(fn: Callable[..., Any], takes_model: bool) -> tuple[frozenset[st
     if not parameters:
         raise TypeError("fn must take the batch as its first argument")
     named = {p.name: p for p in parameters[1:] if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+    if taken := _WORKERS_OWN.intersection(named):
+        raise TypeError(
+            f"fn's parameter {min(taken)!r} is an option of the worker's own, so fn would never get it: rename it"
+        )
     takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters)
     if takes_model and named.pop("model", None) is None and not takes_any:
         raise TypeError("with `load`, fn must take what it returns as `model`: def fn(batch, *, model)")

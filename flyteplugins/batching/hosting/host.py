@@ -133,7 +133,10 @@ class Host:
         self._drained = True
         self._changed.set()
         if self._life is not None:
-            await self._life
+            if self.state == "loading" and not self.engine.takes_turns:
+                self._life.cancel()
+            await asyncio.wait([self._life])
+            self._life = None
         if self.state != "broken":
             self.state, self._error, self._back_off_s, self._retry_at = "unloaded", None, 0.0, 0.0
             registry.leave(self)
@@ -159,7 +162,7 @@ class Host:
                 await self._changed.wait(back_off_s)
                 continue
             self.state = "loading"
-            if self._skips_turn or not registry.loading:
+            if self._skips_turn or not (self.engine.takes_turns and registry.loading):
                 self._skips_turn = False
                 return True
             await self._changed.wait()
@@ -190,7 +193,8 @@ class Host:
             executor.close()
 
     async def _load(self, executor: Executor) -> Runner:
-        registry.loading.add(self)
+        if self.engine.takes_turns:
+            registry.loading.add(self)
         try:
             settings = settings_from(self.chosen, await executor.start(self.engine.preferred_settings))
             runner: Runner = await executor.start(self.engine.load, settings)

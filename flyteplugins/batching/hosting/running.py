@@ -13,17 +13,20 @@ from ..core.preparing import prepare_ahead
 from ..core.queue import Queue
 from ..core.threads import Executor
 from ..engines.base import BatchRunner, ContinuousRunner, Runner
+from ..errors import BrokenProcessError
 
 Work = Coroutine[Any, Any, None]
 
 
 async def until_first_ends(work: list[Work]) -> None:
-    """Stop the others then, and raise what the first one raised."""
+    """Stop the others then, and raise what the first one raised, or that one can't be stopped."""
     tasks = [asyncio.create_task(each) for each in work]
     done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     for task in tasks:
         task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)
+    for outcome in await asyncio.gather(*tasks, return_exceptions=True):
+        if isinstance(outcome, BrokenProcessError):
+            raise outcome
     for task in done:
         task.result()
 

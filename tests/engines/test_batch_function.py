@@ -1,0 +1,145 @@
+import asyncio
+import contextvars
+import functools
+import random
+import threading
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+from flyteplugins.batching import BatchFunction, RecordError, Row, Worker
+from tests.gates import Gate, until
+
+
+@dataclass
+class Style:
+    tags: list
+
+
+async def test_options_reach_the_function_and_are_the_key_by_value():
+    def fn(batch, style=None):
+        return [(len(batch), repr(style))] * len(batch)
+
+    styles = [Style(["a"]), 1, Style(["a"]), True, np.ones(2), np.ones(2), np.zeros(2)]
+    results = await Worker(BatchFunction(fn)).map([Row(0, style=style) for style in styles] + [0], style=1)
+    assert [size for size, _ in results] == [2, 2, 2, 1, 2, 2, 1, 2]
+    assert [style for _, style in results] == [*map(repr, styles), "1"]
+
+
+async def test_unknown_and_missing_options_are_errors():
+    worker = Worker(BatchFunction(lambda batch, lang: batch))
+    with pytest.raises(RecordError, match="unknown option 'language'; the function takes: lang"):
+        await worker.map([1], language="fr")
+    with pytest.raises(RecordError, match="needs the option 'lang'"):
+        await worker.run(1)
+    assert await worker.map([Row(1, lang="fr")]) == [1]
+    with pytest.raises(TypeError, match="as `model`"):
+        BatchFunction(lambda batch: batch, load=dict)
+    with pytest.raises(TypeError, match="'key' is an option of the worker's own"):
+        BatchFunction(lambda batch, key=None: batch)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+async def test_hooks_run_in_their_callers_context_and_fail_alone(is_async):
+    task = contextvars.ContextVar("task")
+
+    def either(fn):
+        async def as_async(*args, **kwargs):
+            return fn(*args, **kwargs)
+
+        return as_async if is_async else fn
+
+    engine = BatchFunction(
+        either(lambda batch, model: [(record, model) for record in batch]),
+        load=either(lambda: "model"),
+        prepare=either(lambda record: (task.get(), 6 // record)),
+        cost=either(lambda prepared: prepared[1]),
+        finish=either(lambda result: (task.get(), *result, 6 // (result[0][1] - 2))),
+    )
+    worker = Worker(engine)
+
+    async def call(name, records):
+        task.set(name)
+        return await worker.map(records, return_exceptions=True)
+
+    (a, bad_before), (b, bad_after) = await asyncio.gather(call("a", [1, 0]), call("b", [2, 3]))
+    assert (a, b) == (("a", ("a", 6), "model", 1), ("b", ("b", 3), "model", 6))
+    assert type(bad_before) is type(bad_after) is ZeroDivisionError
+    assert worker.stats.total_batch_cost == 6 + 3 + 2
+
+
+async def test_hooks_run_concurrently_and_records_sent_in_one_go_still_share_a_batch():
+    gate, together = Gate(), threading.Barrier(8, timeout=30)
+
+    def meet(record):
+        together.wait()
+        return record
+
+    worker = Worker(BatchFunction(gate, prepare=meet, finish=meet), batch_timeout_s=30)
+    assert await asyncio.gather(*map(worker.run, range(8))) == list(range(8))
+    assert gate.sizes == [8]
+
+
+async def test_records_are_prepared_only_so_far_ahead_and_a_newcomer_still_joins_the_next_batches():
+    gate, prepared = Gate(shut=True), []
+    engine = BatchFunction(gate, prepare=lambda record: prepared.append(record) or record)
+    worker = Worker(engine, max_batch_size=4, prefetch_batches=3, cost_estimator=lambda record: 1)
+    hog = asyncio.create_task(worker.map(range(100)))
+    await gate.reached()
+    await until(lambda: len(prepared) == 4 + 3 * 4)
+    newcomer = asyncio.create_task(worker.run("new"))
+    await until(lambda: "new" in prepared)
+    assert len(prepared) == 17
+    await until(lambda: worker._host.queue.policy.size == 13)
+    gate.open()
+    await asyncio.gather(hog, newcomer)
+    assert "new" in gate.batches[1]
+
+
+async def test_a_slow_prepare_holds_up_no_other_caller():
+    slow = Gate(shut=True)
+    worker = Worker(BatchFunction(Gate(), prepare=lambda record: slow([record])[0] if record == "slow" else record))
+    waiting = await worker.submit("slow")
+    assert await worker.run("quick") == "quick"
+    slow.open()
+    assert await waiting == "slow"
+
+
+async def test_padded_batches_hold_like_lengths_within_the_budget():
+    gate, rng = Gate(), random.Random(0)
+    texts = ["x" * rng.choice([5, 10, 200]) for _ in range(500)]
+    worker = Worker(BatchFunction(gate, cost=len, padded=True), target_batch_cost=400)
+    assert await worker.map(texts) == texts
+    costs = [max(map(len, batch)) * len(batch) for batch in gate.batches]
+    assert max(costs) <= 400
+    assert worker.stats.padding_waste == pytest.approx(1 - sum(map(len, texts)) / sum(costs))
+    assert worker.stats.padding_waste < 0.02
+
+
+def test_the_fingerprint_follows_what_decides_the_answers_and_nothing_else():
+    def fingerprint(fn=list, **hooks):
+        return BatchFunction(fn, **hooks).fingerprint
+
+    def closure(name):
+        return lambda batch: [name]
+
+    def tuned(size):
+        return lambda fn: fn
+
+    @tuned(size=1)
+    def fn(batch, model=None):
+        return batch
+
+    first = fn
+
+    @tuned(size=2)
+    def fn(batch, model=None):
+        return batch
+
+    one, same, other = lambda batch: batch, lambda batch: batch, lambda batch: batch[::-1]
+    assert fingerprint(first) == fingerprint(fn, cost=len, padded=True)
+    assert fingerprint(one) == fingerprint(same) != fingerprint(other)
+    assert fingerprint(closure("a")) == fingerprint(closure("a")) != fingerprint(closure("b"))
+    assert fingerprint(fn, load=functools.partial(open, "a")) != fingerprint(fn, load=functools.partial(open, "b"))
+    assert fingerprint(fn, prepare=str) != fingerprint(fn, finish=str)

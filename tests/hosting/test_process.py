@@ -1,0 +1,69 @@
+"""How a process with a worker ends, and forks."""
+
+import signal
+import subprocess
+import sys
+
+import pytest
+
+PRELUDE = """
+import asyncio, os, threading
+from flyteplugins.batching import BatchFunction, Worker
+
+def fn(batch):
+    if batch == ["stuck"]:
+        print("running", flush=True)
+        threading.Event().wait()
+    return [os.getpid()] * len(batch)
+
+worker = Worker(BatchFunction(fn, prepare=str))
+worker.run_sync("first")
+"""
+
+
+@pytest.fixture
+def start():
+    started = []
+    yield lambda script: started.append(launch(script)) or started[-1]
+    for process in started:
+        process.kill()
+
+
+def launch(script):
+    return subprocess.Popen(
+        [sys.executable, "-c", "import signal; signal.signal(2, signal.default_int_handler)" + PRELUDE + script],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def test_the_process_exits_quietly_without_close(start):
+    process = start("asyncio.run(worker.submit('stuck'))")
+    assert process.communicate(timeout=60)[1] == ""
+    assert process.returncode == 0
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "worker.run_sync('stuck')",
+        "asyncio.run(worker.run('stuck'))",
+        "with worker: worker.run_sync('stuck')",
+        "async def main():\n async with worker: await worker.run('stuck')\nasyncio.run(main())",
+    ],
+)
+def test_ctrl_c_ends_the_process(start, script):
+    process = start(script)
+    assert process.stdout.readline() == "running\n"
+    process.send_signal(signal.SIGINT)
+    assert process.communicate(timeout=60)[1].endswith("KeyboardInterrupt\n")
+
+
+def test_a_forked_child_loads_its_own_engine_and_the_parent_goes_on(start):
+    process = start("""
+if (child := os.fork()) == 0:
+    os._exit(worker.run_sync("child") != os.getpid())
+print(os.waitpid(child, 0)[1], worker.run_sync("parent") == os.getpid())
+""")
+    assert process.communicate(timeout=60)[0] == "0 True\n"
