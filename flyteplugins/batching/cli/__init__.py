@@ -2,9 +2,10 @@
 
 import click
 
+from .run import run
 from .serve import serve
 
 
-@click.group(commands=[serve])
+@click.group(commands=[serve, run])
 def batching() -> None:
     """Serve a worker, or run one over a file."""

@@ -1,6 +1,6 @@
 """`flyte batching serve`."""
 
-import os
+import asyncio
 from collections.abc import Sequence
 
 import click
@@ -41,7 +41,7 @@ from .choice import choose_worker, model_options, with_settings
     "--drain-timeout",
     "drain_timeout_s",
     metavar="SECONDS",
-    type=click.FloatRange(min=0),
+    type=click.IntRange(min=0),
     default=120,
     show_default=True,
     help="How long accepted requests get to finish after SIGTERM.",
@@ -58,7 +58,7 @@ def serve(
     uri_prefixes: Sequence[str],
     adapters: Sequence[str],
     allow_unauthenticated: bool,
-    drain_timeout_s: float,
+    drain_timeout_s: int,
 ) -> None:
     """Serve a worker or a batched task over HTTP, so that the tasks of many pods share its batches.
 
@@ -74,7 +74,7 @@ def serve(
     worker = choose_worker(reference, model, engine, assignments)
     worker = with_settings(worker, **{name: value for name, value in stated.items() if value is not None})
     try:
-        access = Access.from_flags(os.environ, uri_prefixes, adapters, allow_unauthenticated)
-        raise SystemExit(serve(worker, access, host, port, drain_timeout_s))
+        access = Access(uri_prefixes, adapters, allow_unauthenticated)
+        raise SystemExit(asyncio.run(serve(worker, access, host, port, drain_timeout_s)))
     except SetupError as error:
         raise click.ClickException(str(error)) from error

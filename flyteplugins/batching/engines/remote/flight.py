@@ -1,0 +1,146 @@
+"""Records that travel in one HTTP request, again and again until each has its answer."""
+
+import contextlib
+import itertools
+import json
+from typing import Any, NamedTuple
+
+from ...core.continuous import Feed
+from ...core.entries import Entry
+from ...core.faults import as_engine_error
+from ...errors import EngineError, RecordError
+from ..functions import digest
+from .codec import Codec
+from .failures import rebuild
+from .link import Link, Unavailable
+
+_MOST_LOSSES = 5
+
+
+class Parcel(NamedTuple):
+    """A prepared record: its JSON, that of its options, and its cost if its caller stated one."""
+
+    record: bytes
+    options: bytes
+    cost: int | None
+
+
+class Flight:
+    """The entries share their caller, their key and whether they are exclusive. One that streams is alone."""
+
+    def __init__(self, entries: list[Entry], caller: str, link: Link, results: Codec, feed: Feed) -> None:
+        self.unanswered = dict.fromkeys(entries)
+        self._caller, self._link, self._results, self._feed = caller, link, results, feed
+        self._traces = {
+            entry.request: (trace, trace.wait_s) for entry in entries if (trace := entry.request.trace) is not None
+        }
+        self._text = ""
+        self._losses = 0
+
+    @property
+    def is_wanted(self) -> bool:
+        return not all(entry.ended for entry in self.unanswered)
+
+    async def run(self) -> None:
+        """Ends every entry, whatever happens."""
+        try:
+            await self._deliver(list(self.unanswered))
+        except Exception as cause:
+            error = as_engine_error(cause, f"the answer of the server at {self._link.url} can't be read")
+            for entry in list(self.unanswered):
+                self._fail(entry, error)
+
+    async def _deliver(self, entries: list[Entry]) -> None:
+        since = min(entry.queued_at for entry in entries)
+        for attempts in itertools.count():
+            if not (entries := [entry for entry in entries if not entry.ended]):
+                return
+            try:
+                await self._attempt(entries)
+            except Unavailable as failure:
+                if self._losses >= _MOST_LOSSES:
+                    raise EngineError(
+                        f"the server at {self._link.url} went away {self._losses} times while it held these records, "
+                        f"so one of them may be what kills it: {failure}"
+                    ) from failure
+                await self._link.back_off(failure, attempts, since)
+            except RecordError as error:  # too large or too deep, for the server or a proxy: find the one at fault
+                if len(entries) == 1:
+                    self._fail(entries[0], error)
+                    return
+                await self._deliver(entries[: len(entries) // 2])
+                await self._deliver(entries[len(entries) // 2 :])
+
+    async def _attempt(self, entries: list[Entry]) -> None:
+        text = ""
+        async with contextlib.aclosing(self._link.post(_body(entries), self._caller)) as lines:
+            async for line in lines:
+                if "greeting" in line:
+                    self._losses += 1  # until a result shows otherwise
+                if "trace" in line:
+                    self._note_trace(line["trace"])
+                if "text" in line:
+                    text += line["text"]
+                    self._emit(entries[0], text, is_whole=False)
+                if "rows" in line:
+                    self._losses = 0
+                    if entries[0].streams and "value" in line["results"][0]:
+                        self._emit(entries[0], text, is_whole=True)
+                    self._finish([entries[row] for row in line["rows"]], line["results"])
+        if not all(entry.ended for entry in entries):
+            raise Unavailable("the answer was cut short")
+
+    def _emit(self, entry: Entry, text: str, is_whole: bool) -> None:
+        """After a restart the text comes again from its start, and the caller gets only what is new."""
+        if text.startswith(self._text):
+            if not self._text:
+                self._feed.first_token([entry])
+            self._feed.emit(entry, text[len(self._text) :])
+            self._text = text
+        elif is_whole or not self._text.startswith(text):
+            raise EngineError(f"the server at {self._link.url} restarted in mid-stream, and then wrote another text")
+
+    def _finish(self, entries: list[Entry], results: list[dict[str, Any]]) -> None:
+        values = []
+        for entry, result in zip(entries, results, strict=True):
+            try:
+                if "error" in result:
+                    self._fail(entry, rebuild(result["error"]))
+                else:
+                    values.append((entry, self._results.read(result["value"])))
+            except RecordError as error:
+                self._fail(entry, error)
+        self._feed.finish(values)
+        for entry, _ in values:
+            del self.unanswered[entry]
+
+    def _fail(self, entry: Entry, error: Exception) -> None:
+        del self.unanswered[entry]
+        self._feed.fail(entry, error)
+
+    def _note_trace(self, there: dict[str, Any]) -> None:
+        """The server's times run from when the flight arrived, and its count takes the flight for one request."""
+        for trace, waited_here_s in self._traces.values():
+            if trace.wait_s == waited_here_s:
+                trace.wait_s += there["wait_s"]
+            trace.requests, trace.rows = max((trace.requests, trace.rows), (there["requests"], there["rows"]))
+            if trace.time_to_first_token_s is None and there["time_to_first_token_s"] is not None:
+                trace.time_to_first_token_s = waited_here_s + there["time_to_first_token_s"]
+
+
+def _body(entries: list[Entry]) -> bytes:
+    first = entries[0]
+    parcels: list[Parcel] = [entry.record for entry in entries]
+    fields = [b'"records":[%b]' % b",".join(parcel.record for parcel in parcels)]
+    if all(parcel.options == parcels[0].options for parcel in parcels):
+        fields.append(b'"options":%b' % parcels[0].options)
+    else:
+        fields.append(b'"row_options":[%b]' % b",".join(parcel.options for parcel in parcels))
+    costs = [parcel.cost for parcel in parcels]
+    handling = {
+        "exclusive": first.request.exclusive,
+        "stream": first.streams,
+        "key": None if first.key is None else digest(first.key),
+        "costs": costs if any(cost is not None for cost in costs) else None,
+    }
+    return b'{%b,"handling":%b}' % (b",".join(fields), json.dumps(handling).encode())

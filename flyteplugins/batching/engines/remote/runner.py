@@ -1,0 +1,110 @@
+"""Keeping a window of records at the server, many to a request."""
+
+import asyncio
+import contextlib
+import time
+import uuid
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
+
+from ...core.continuous import Feed
+from ...core.entries import UNKNOWN_COST, Entry, Prepared
+from ...errors import RecordError
+from ..base import ContinuousRunner
+from .flight import Flight, Parcel
+from .link import Link
+from .protocol import MAX_BODY_BYTES, MAX_ROWS, Greeting
+from .signature import Signature
+
+_FLIGHT_BYTES = 4 * 2**20
+_TOP_UP_EVERY_S = 0.02
+_ENVELOPE_BYTES = 1024
+
+
+class RemoteRunner(ContinuousRunner):
+    """A slot is a place in the window, and a step is one HTTP request."""
+
+    def __init__(self, link: Link, signature: Signature, greeting: Greeting) -> None:
+        self.spare = greeting.window - greeting.max_batch_size
+        self._link, self._signature, self._greeting = link, signature, greeting
+        self._name = uuid.uuid4().hex
+        self._flights: dict[asyncio.Task[None], Flight] = {}
+
+    def prepare(self, entries: list[Entry]) -> list[Prepared | Exception]:
+        written_options: dict[int, bytes] = {}  # the rows of a request share one mapping
+
+        def pack(entry: Entry) -> Prepared | Exception:
+            try:
+                if (options := written_options.get(id(entry.options))) is None:
+                    options = written_options[id(entry.options)] = self._signature.write_options(entry.options)
+                record = self._signature.write_record(entry.record)
+            except RecordError as error:
+                return error
+            if (size := len(record) + len(options)) > MAX_BODY_BYTES - _ENVELOPE_BYTES:
+                return RecordError(f"the record is {size:,} bytes of JSON; a server takes {MAX_BODY_BYTES:,}")
+            stated = None if entry.cost == UNKNOWN_COST else entry.cost
+            return Prepared(Parcel(record, options, stated), cost=stated or 0)
+
+        return list(map(pack, entries))
+
+    async def serve(self, feed: Feed) -> None:
+        top_up_at = 0.0
+        try:
+            while not feed.stopping:
+                if feed.cancelled():
+                    self._hang_up_unwanted()
+                # While the server has plenty, freed places gather for a moment, so that records travel together.
+                pause_s = top_up_at - time.monotonic()
+                gathering = pause_s > 0 and self._away() > self._greeting.window // 2
+                if not gathering and (admitted := feed.admit()):
+                    top_up_at = time.monotonic() + _TOP_UP_EVERY_S
+                    self._send(admitted, feed)
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(pause_s if gathering else None):
+                        await feed.changed()
+        finally:
+            for task in self._flights:
+                task.cancel()
+            await asyncio.gather(*self._flights, return_exceptions=True)
+            await self._link.close()
+
+    def _away(self) -> int:
+        return sum(len(flight.unanswered) for flight in self._flights.values())
+
+    def _hang_up_unwanted(self) -> None:
+        for task, flight in self._flights.items():
+            if flight.unanswered and not flight.is_wanted:
+                task.cancel()
+
+    def _send(self, admitted: list[Entry], feed: Feed) -> None:
+        for caller, group in self._grouped(admitted):
+            for entries in _within_limits(group):
+                feed.stepped(entries, sum(entry.cost for entry in entries), 0)
+                flight = Flight(entries, f"{self._name}-{caller:x}", self._link, self._signature.result, feed)
+                self._flights[task := asyncio.create_task(flight.run())] = flight
+                task.add_done_callback(self._flights.pop)
+
+    def _grouped(self, admitted: list[Entry]) -> list[tuple[int, list[Entry]]]:
+        """Each caller travels apart, so that it has its own turn at the server and its abort is a disconnect.
+
+        Bare asyncio tasks with one record each, as `gather` makes by the thousand, travel as one caller.
+        """
+        rows = Counter(entry.request.caller for entry in admitted)
+        groups: defaultdict[tuple[int, Hashable, Hashable], list[Entry]] = defaultdict(list)
+        for entry in admitted:
+            request = entry.request
+            is_pooled = isinstance(request.caller, asyncio.Task) and rows[request.caller] == 1
+            is_apart = request.exclusive or entry.streams or self._greeting.counts_requests
+            groups[0 if is_pooled else hash(request.caller), entry.key, request if is_apart else None].append(entry)
+        return [(caller, entries) for (caller, _, _), entries in groups.items()]
+
+
+def _within_limits(entries: list[Entry]) -> Iterator[list[Entry]]:
+    start = size = 0
+    for end, entry in enumerate(entries):
+        length = len(entry.record.record) + len(entry.record.options)
+        if end > start and (end - start == MAX_ROWS or size + length > _FLIGHT_BYTES):
+            yield entries[start:end]
+            start, size = end, 0
+        size += length
+    yield entries[start:]

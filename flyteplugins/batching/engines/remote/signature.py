@@ -1,0 +1,117 @@
+"""The types of an engine's records, options and results, as codecs."""
+
+import functools
+import inspect
+import json
+from collections.abc import Callable, Iterable, Mapping
+from types import SimpleNamespace
+from typing import Any, get_args, get_origin, get_type_hints
+
+from ...records import Chat, Choice, Classification, Completion, Prompt, Scores
+from ..base import Engine
+from ..batch_function import BatchFunction
+from ..encoders import TorchClassifier, TorchEmbedder
+from ..llm.engine import LLMEngine
+from ..llm.options import plain_options
+from .codec import CheckUri, Codec
+from .files import uris_in
+
+_LLM_RECORDS = 'text, a list of token ids, a Chat {"messages", "system"} or a Choice {"prompt", "options"}'
+
+
+class Signature:
+    """The client writes records and options and reads results. The server does the reverse."""
+
+    def __init__(self, engine: Engine, *, exact: bool) -> None:
+        record: Any = Any
+        result: Any = Any
+        expected, options = None, {}
+        if isinstance(engine, BatchFunction):
+            record, options, result = _annotations(engine)
+        elif isinstance(engine, LLMEngine):
+            record, result, expected = str | list[int] | Chat | Choice | Prompt, Completion | Scores, _LLM_RECORDS
+        elif isinstance(engine, TorchClassifier):
+            record, result, expected = str | tuple[str, str], Classification, "text or a pair of texts"
+        elif isinstance(engine, TorchEmbedder):
+            record, expected = str, "text"
+        self.result = Codec(result, "the result", exact=exact, strict=False)
+        self._record = Codec(record, "the record", exact=exact, strict=True, expected=expected)
+        self._options = {
+            name: Codec(annotation, f"the option {name!r}", exact=exact, strict=True)
+            for name, annotation in options.items()
+        }
+        self._other_option = Codec(Any, "an option", exact=exact, strict=True)
+        self._is_llm = isinstance(engine, LLMEngine)
+
+    def write_record(self, record: Any) -> bytes:
+        if self._is_llm and any(cls.__name__ == "Prompt" for cls in type(record).__mro__):
+            record = record.text
+        return self._record.write(record)
+
+    def write_options(self, options: Mapping[str, Any]) -> bytes:
+        if self._is_llm:
+            plain = plain_options(options)
+            options = plain | {"schema": json.loads(plain["schema"])} if plain.get("schema") else plain
+        fields = [json.dumps(name).encode() + b":" + self._codec(name).write(value) for name, value in options.items()]
+        return b"{%b}" % b",".join(fields)
+
+    def read_record(self, data: Any, check_uri: CheckUri) -> Any:
+        return self._read(self._record, data, check_uri)
+
+    def read_options(self, data: Mapping[str, Any], check_uri: CheckUri) -> dict[str, Any]:
+        return {name: self._read(self._codec(name), value, check_uri) for name, value in data.items()}
+
+    def _codec(self, option: str) -> Codec:
+        return self._options.get(option, self._other_option)
+
+    def _read(self, codec: Codec, data: Any, check_uri: CheckUri) -> Any:
+        value = codec.read(data, check_uri)
+        if not self._is_llm:  # a Path, or a file inside a user's pydantic model, is built without the codec's knowing
+            for uri in uris_in(value):
+                check_uri(uri)
+        return value
+
+
+def _annotations(engine: BatchFunction) -> tuple[Any, dict[str, Any], Any]:
+    """The types of a record, of each option and of a result."""
+    parameters, returned = _hints(engine.function("fn"))
+    record, result = _element(_first(parameters)), _element(returned)
+    if (prepare := engine.function("prepare")) is not None:
+        record = _first(_hints(prepare)[0])
+    if (finish := engine.function("finish")) is not None:
+        result = _hints(finish)[1]
+    loaded = "model" if engine.function("load") else None
+    return record, {name: hint for name, hint in list(parameters.items())[1:] if name != loaded}, result
+
+
+def _hints(fn: Callable[..., Any] | None) -> tuple[dict[str, Any], Any]:
+    """Resolved one by one: the model's type is often a name that only the server can import."""
+    try:
+        signature = inspect.signature(fn) if fn else inspect.Signature()
+    except ValueError:
+        return {}, Any
+    inner: Any = fn
+    while isinstance(inner, functools.partial):
+        inner = inner.func
+    names = getattr(inspect.unwrap(inner), "__globals__", None) or getattr(inspect.getmodule(inner), "__dict__", {})
+
+    def resolved(annotation: Any) -> Any:
+        if annotation is signature.empty:
+            return Any
+        try:
+            return get_type_hints(SimpleNamespace(__annotations__={"it": annotation}), names, include_extras=True)["it"]
+        except (NameError, AttributeError):
+            return Any
+
+    parameters = {name: resolved(parameter.annotation) for name, parameter in signature.parameters.items()}
+    return parameters, resolved(signature.return_annotation)
+
+
+def _first(parameters: dict[str, Any]) -> Any:
+    return next(iter(parameters.values()), Any)
+
+
+def _element(batch: Any) -> Any:
+    """`T` of `list[T]`, `Sequence[T]` or `tuple[T, ...]`."""
+    origin, arguments = get_origin(batch), [argument for argument in get_args(batch) if argument is not ...]
+    return arguments[0] if isinstance(origin, type) and issubclass(origin, Iterable) and len(arguments) == 1 else Any

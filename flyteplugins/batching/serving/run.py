@@ -1,0 +1,134 @@
+"""`POST /v1/run`: any records, for any worker."""
+
+import dataclasses
+import json
+from collections.abc import AsyncIterator
+from typing import Any
+
+from fastapi import Request
+from fastapi.responses import Response, StreamingResponse
+
+from ..core.entries import Entry
+from ..engines.llm.engine import LLMEngine
+from ..engines.remote.failures import describe
+from ..engines.remote.protocol import HEARTBEAT_S, LINES, Greeting
+from ..engines.remote.signature import Signature
+from ..errors import EngineError, RecordError
+from ..records import Row
+from ..worker import queue_of
+from .access import Access
+from .bodies import Body, Refusal, check_rows, json_response, read_body
+from .submission import Desk, Submission
+
+_SMALLEST_WINDOW = 256
+
+
+class Handling(Body):
+    """What our client knows of a request besides its options."""
+
+    exclusive: bool = False
+    stream: bool = False
+    key: str | None = None
+    costs: list[int | None] | None = None
+
+
+class RunBody(Body):
+    records: list[Any]
+    options: dict[str, Any] | None = None
+    row_options: list[dict[str, Any] | None] | None = None
+    handling: Handling = Handling()
+
+
+class RunRoute:
+    def __init__(self, desk: Desk, access: Access) -> None:
+        self._desk, self._access, self._engine = desk, access, desk.worker.engine
+        self._signatures = {exact: Signature(self._engine, exact=exact) for exact in (False, True)}
+
+    async def run(self, http: Request) -> Response:
+        caller = self._desk.admit(http)
+        body = await read_body(http, RunBody)
+        exact = _wants_lines(http)
+        self._check(body, exact)
+        records, options = self._read(body, exact)
+        handling = body.handling
+        submission = await self._desk.submit(
+            http, caller, records, options, costs=handling.costs, streams=handling.stream
+        )
+        if exact:
+            return StreamingResponse(self._lines(submission), media_type=LINES)
+        await submission.wait(raising=EngineError)  # an outage is no row's result
+        results = b",".join(self._result(entry, exact) for entry in submission.entries)
+        return json_response(b'{"results":[%b]}' % results, headers=submission.headers())
+
+    def _check(self, body: RunBody, exact: bool) -> None:
+        rows = len(body.records)
+        check_rows(rows, "records")
+        for field, values in ("row_options", body.row_options), ("handling.costs", body.handling.costs):
+            if values is not None and len(values) != rows:
+                raise Refusal(400, f"{field} has {len(values):,} items for {rows:,} records", field)
+        if body.handling.stream and not (exact and rows == 1 and self._engine.streams):
+            raise Refusal(400, f"handling.stream takes one record for an LLM, and `accept: {LINES}`", "handling")
+        if not isinstance((body.options or {}).get("exclusive", False), bool):
+            raise Refusal(400, "the option exclusive must be true or false", "options")
+
+    def _read(self, body: RunBody, exact: bool) -> tuple[list[Any], dict[str, Any]]:
+        """Each row's record or its error, and the request's options."""
+        signature, stated = self._signatures[exact], dict(body.options or {})
+        ours = {
+            "exclusive": stated.pop("exclusive", body.handling.exclusive),
+            "key": stated.pop("key", body.handling.key),
+        }
+        try:
+            options = self._read_options(stated, signature)
+        except RecordError as error:
+            if not exact:
+                raise
+            return [error] * len(body.records), {}  # a refusal would have the client look for the row at fault
+
+        def read_row(data: Any, own: dict[str, Any] | None) -> Any:
+            try:
+                record = signature.read_record(data, self._access.check_uri)
+                return Row(record, **self._read_options(own, signature)) if own else record
+            except RecordError as error:
+                return error
+
+        return list(map(read_row, body.records, body.row_options or [None] * len(body.records))), options | ours
+
+    def _read_options(self, data: dict[str, Any], signature: Signature) -> dict[str, Any]:
+        options = signature.read_options(data, self._access.check_uri)
+        return self._access.with_listed_adapter(options) if isinstance(self._engine, LLMEngine) else options
+
+    def _result(self, entry: Entry, exact: bool) -> bytes:
+        error = entry.error
+        if error is None:
+            try:
+                return b'{"value":%b}' % self._signatures[exact].result.write(entry.result)
+            except RecordError as unwritable:
+                error = unwritable
+        return json.dumps({"error": describe(error, exact=exact)}).encode()
+
+    async def _lines(self, submission: Submission) -> AsyncIterator[bytes]:
+        yield b'{"greeting":%b}\n' % json.dumps(dataclasses.asdict(self._greeting())).encode()
+        while submission.unseen:
+            text, ended = await submission.progress(HEARTBEAT_S)
+            fields = [b'"trace":%b' % json.dumps(vars(submission.trace)).encode()] if text or ended else []
+            if text:
+                fields.append(b'"text":%b' % json.dumps(text).encode())
+            if ended:
+                fields.append(b'"rows":%b' % json.dumps([entry.index for entry in ended]).encode())
+                fields.append(b'"results":[%b]' % b",".join(self._result(entry, exact=True) for entry in ended))
+            yield b"{%b}\n" % b",".join(fields)
+
+    def _greeting(self) -> Greeting:
+        settings = queue_of(self._desk.worker).settings
+        # What is prepared ahead, a batch that runs, and one whose results and successors are on their way.
+        window = max(settings.window + 2 * settings.max_batch_size, _SMALLEST_WINDOW)
+        counts_requests = settings.mode == "serial" or settings.max_batch_requests is not None
+        return Greeting(settings.max_batch_size, window, counts_requests)
+
+
+def _wants_lines(http: Request) -> bool:
+    accept = http.headers.get("accept", "")
+    if accept != LINES and accept.startswith(LINES.partition(".v1")[0]):
+        raise Refusal(406, f"this server speaks {LINES}; give it the client's release of flyteplugins-batching")
+    return accept == LINES

@@ -1,0 +1,125 @@
+"""One HTTP request as one request of the worker."""
+
+import asyncio
+import contextlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from fastapi import Request
+
+from ..core.callers import acting_as
+from ..core.entries import Entry
+from ..core.requests import _add as add_or_refuse
+from ..core.traces import Trace, traces
+from ..engines.remote.protocol import CALLER_HEADER
+from ..errors import EngineError, RecordError
+from ..hosting.rows import open_request
+from ..worker import Worker, queue_of
+from .bodies import Refusal
+from .metrics import Metrics
+
+
+class Progress(NamedTuple):
+    """The text that was made and the entries that ended since the last look."""
+
+    text: str
+    ended: list[Entry]
+
+
+class Submission:
+    """Rows in the worker's queue."""
+
+    def __init__(self, entries: list[Entry], trace: Trace) -> None:
+        self.entries = entries
+        self.trace = trace
+        self.unseen = len(entries)
+        self._text: list[str] = []
+        self._ended: list[Entry] = []
+        self._changed = asyncio.Event()
+
+    async def progress(self, timeout_s: float | None = None) -> Progress:
+        """Waits for some, for at most `timeout_s`."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                await self._changed.wait()
+        progress = Progress("".join(self._text), self._ended)
+        self._text, self._ended = [], []
+        self._changed.clear()
+        self.unseen -= len(progress.ended)
+        return progress
+
+    async def wait(self, raising: type[BaseException]) -> None:
+        """Until every row has ended, or one has ended in an error of that type."""
+        while self.unseen:
+            for entry in (await self.progress()).ended:
+                if isinstance(entry.error, raising):
+                    raise Refusal.of(entry.error)
+
+    def headers(self) -> dict[str, str]:
+        timing = {"server-timing": f"wait;dur={self.trace.wait_s * 1000:.3f}"}
+        shared = {"x-batch": f"requests={self.trace.requests}; rows={self.trace.rows}"}
+        return timing | shared if self.trace.requests > 1 else timing
+
+    def on_text(self, text: str) -> None:
+        self._text.append(text)
+        self._changed.set()
+
+    def on_end(self, entry: Entry) -> None:
+        if isinstance(entry.error, asyncio.CancelledError):
+            entry.error = EngineError("the server is shutting down")
+        self._ended.append(entry)
+        self._changed.set()
+
+
+class Desk:
+    """Takes requests for a worker, while it is ready and their caller has room."""
+
+    def __init__(self, worker: Worker, metrics: Metrics) -> None:
+        self.worker = worker
+        self._metrics = metrics
+
+    def admit(self, http: Request, user: str | None = None) -> str:
+        """The name of the request's caller."""
+        health = self.worker.health()
+        if health.state != "ready":
+            raise Refusal(503, health.error or "the model is loading")
+        caller = http.headers.get(CALLER_HEADER) or user or (http.client.host if http.client else "anyone")
+        if queue_of(self.worker).is_over_share(caller):
+            raise Refusal(429, "the queue is full, and this caller already holds its share of it")
+        return caller
+
+    async def submit(
+        self,
+        http: Request,
+        caller: str,
+        records: Sequence[Any],
+        options: dict[str, Any],
+        *,
+        costs: Sequence[int | None] | None = None,
+        streams: bool = False,
+    ) -> Submission:
+        """A `RecordError` among `records` fails that row. What has not ended with the HTTP request is cancelled."""
+        with acting_as(caller), traces() as seen:
+            host = await self.worker._open_host()
+            queue, (request, make) = host.queue, open_request(host, options, costs)
+
+        def entry_for(index: int, record: Any) -> Entry:
+            if isinstance(record, RecordError):
+                entry = Entry(request, None, 0, index=index)
+                entry.error = record
+            else:
+                entry = make(record, index)
+                entry.block = 0
+            return entry
+
+        submission = Submission([entry_for(*row) for row in enumerate(records)], seen[0])
+        request.on_end, request.on_text = submission.on_end, submission.on_text if streams else None
+
+        def withdraw() -> None:
+            request.on_end = request.on_text = None
+            queue.cancel(submission.entries)
+            self._metrics.traced(submission.trace)
+
+        http.state.cleanup.callback(withdraw)
+        add_or_refuse(queue, submission.entries)  # nothing waits for room: the rows are in memory, and 429 pushes back
+        return submission
