@@ -49,6 +49,11 @@ async def echo_unreused(text: str) -> Echo:
     return await echo.worker.run(text)
 
 
+@batched_task(unreused, load=load, min_batch_size=2, max_wait_s=120)
+def in_pairs(text: list[str], *, model) -> list[Echo]:
+    return [Echo(each, sorted(text), model[-1], len(model)) for each in text]
+
+
 @env.task
 async def until(running: int, queued: int) -> None:
     while (echo.worker.stats.running, echo.worker.stats.queue_depth) != (running, queued):

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import subprocess
+import sys
 import threading
 from dataclasses import dataclass
 
@@ -273,6 +275,17 @@ def test_a_pickled_task_shares_the_originals_worker(env, run):
 
     assert run(cloudpickle.loads(cloudpickle.dumps(double)), number=4) == 8
     assert double.override(retries=1).worker.stats.total_completed == 1
+
+
+def test_a_task_pickled_as_from_a_notebook_runs_in_another_process(env):
+    @batched_task(env, load=lambda: 2)
+    def double(number: list[int], *, model) -> list[int]:
+        return [model * each for each in number]
+
+    code = "import flyte, pickle, sys; flyte.init(); print(flyte.run(pickle.load(sys.stdin.buffer), 21).outputs())"
+    done = subprocess.run([sys.executable, "-c", code], input=cloudpickle.dumps(double), capture_output=True)
+
+    assert b"o0=42" in done.stdout, done.stderr.decode()
 
 
 def test_a_plugins_task_keeps_its_behaviour(run, upper):

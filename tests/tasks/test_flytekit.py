@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import flytekit
+import httpx
 import pytest
 from flyteidl.core import errors_pb2, literals_pb2
 from flytekit.configuration import ImageConfig, SerializationSettings
@@ -15,6 +16,7 @@ from flytekit.types.file import FlyteFile
 from flyteplugins.batching import TorchLLM, Worker
 from flyteplugins.batching.flytekit import batched_task, worker_task
 from tests.examples.running import BIN, ROOT, run
+from tests.serving.servers import SERVE, server_process
 from tests.tasks import flytekit_tasks as tasks
 from tests.tasks.flytekit_tasks import Shout
 
@@ -70,7 +72,7 @@ def test_without_flytekit_the_error_gives_the_extra():
     assert "[flytekit]" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
 
 
-def execute(task, folder, **inputs):
+def execute(task, folder, served=None, **inputs):
     """Run the command that flytekit registers for the task's container. Gives its log."""
     context = flytekit.FlyteContextManager.current_context()
     literals = TypeEngine.dict_to_literal_map(context, inputs, task.python_interface.inputs)
@@ -88,15 +90,27 @@ def execute(task, folder, **inputs):
         f"FLYTE_INTERNAL_{kind}_{part}": "test" for kind in ("EXECUTION", "TASK") for part in ("PROJECT", "DOMAIN")
     }
     env = identity | {"FLYTE_INTERNAL_EXECUTION_ID": "test", "FLYTE_SECRETS_DISABLED": "true", "PYTHONPATH": str(ROOT)}
-    return run(BIN / program, *arguments, cwd=folder, env=env)
+    return run(BIN / program, *arguments, cwd=folder, env=env | (served or {}))
+
+
+def output_in(folder):
+    outputs = LiteralMap.from_flyte_idl(literals_pb2.LiteralMap.FromString((folder / "outputs.pb").read_bytes()))
+    return TypeEngine.to_python_value(flytekit.FlyteContextManager.current_context(), outputs.literals["o0"], Shout)
+
+
+def test_pyflyte_execute_uses_a_served_worker_with_no_warning(tmp_path):
+    with server_process(*SERVE, "tests.tasks.flytekit_tasks:shout", "--port", "0", log=tmp_path / "log") as server:
+        log = execute(tasks.shout, tmp_path, {"FLYTE_BATCHING_URL_SHOUT": server.url}, text="a", mark="?")
+        assert httpx.get(f"{server.url}/health").json()["concurrency"]["calls"] == 1
+
+    assert output_in(tmp_path) == Shout("A?", 1)
+    assert "No tasks will share" not in log
 
 
 def test_pyflyte_execute_writes_the_output_and_the_deck_and_warns_that_nothing_is_shared(tmp_path):
     log = execute(tasks.shout, tmp_path, text="a", mark="!")
 
-    outputs = LiteralMap.from_flyte_idl(literals_pb2.LiteralMap.FromString((tmp_path / "outputs.pb").read_bytes()))
-    context = flytekit.FlyteContextManager.current_context()
-    assert TypeEngine.to_python_value(context, outputs.literals["o0"], Shout) == Shout("A!", 1)
+    assert output_in(tmp_path) == Shout("A!", 1)
     assert "<h2>shout</h2>" in (tmp_path / "deck.html").read_text()
     assert log.count("No tasks will share a batch") == 1 and "FLYTE_BATCHING_URL_SHOUT" in log
 

@@ -6,6 +6,7 @@ import contextlib
 import pytest
 import pytest_asyncio
 
+from tests.serving.servers import SERVE, server_process
 from tests.tasks import pod_tasks as tasks
 from tests.tasks.runtimes import Cluster, Pod
 
@@ -113,3 +114,14 @@ async def test_a0_gives_the_kinds_of_error_and_warns_of_a_missing_policy(cluster
     assert bad.error() == ("RecordError", False, "no good")
     assert unloadable.error()[:2] == ("EngineError", True)
     assert log.count("has no ReusePolicy") == 1
+
+
+async def test_a0_processes_share_a_batch_through_a_served_worker_with_no_warning(cluster, tmp_path):
+    with server_process(*SERVE, "tests.tasks.pod_tasks:in_pairs", "--port", "0", log=tmp_path / "log") as server:
+        env = {"FLYTE_BATCHING_URL_IN_PAIRS": server.url}
+        runs = await asyncio.gather(*(cluster.run_alone(tasks.in_pairs, env, text=text) for text in "ab"))
+
+    assert [await action.output() for action, _ in runs] == [
+        tasks.Echo(text, ["a", "b"], server.pid, 1) for text in "ab"
+    ]
+    assert not any("No tasks will share" in log for _, log in runs)
