@@ -1,8 +1,8 @@
 """The options of an LLM request, checked."""
 
-import math
 import operator
 import os
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from numbers import Real
@@ -55,7 +55,7 @@ def _whole(least: int) -> Callable[[Any], object]:
 def _real(fits: Callable[[Any], bool]) -> Callable[[Any], object]:
     def read(value: Any) -> object:
         real = isinstance(value, Real) and not isinstance(value, bool)
-        return float(value) if real and fits(value) else _BAD
+        return float(value) if real and fits(value) and value <= sys.float_info.max else _BAD
 
     return read
 
@@ -77,10 +77,10 @@ def _adapter(value: Any) -> object:
 
 _READERS: dict[str, tuple[Callable[[Any], object], str]] = {
     "max_tokens": (_whole(1), "a whole number of at least 1"),
-    "temperature": (_real(lambda value: 0 <= value < math.inf), "a number of at least 0"),
+    "temperature": (_real(lambda value: value >= 0), "a number of at least 0"),
     "top_p": (_real(lambda value: 0 < value <= 1), "a number above 0 and at most 1"),
     "top_k": (_top_k, "a whole number, with 0 for no limit"),
-    "repetition_penalty": (_real(lambda value: 0 < value < math.inf), "a number above 0"),
+    "repetition_penalty": (_real(lambda value: value > 0), "a number above 0"),
     "seed": (_whole(-(2**63)), "a whole number that fits 64 bits"),
     "stop": (_stop, "a string or a list of strings, none of them empty"),
     "ignore_eos": (lambda value: value if isinstance(value, bool) else _BAD, "True or False"),

@@ -64,7 +64,7 @@ def _apply(base: Any, name: str, folder: str) -> Adapter:
         if getattr(config, "alora_invocation_tokens", None) or config.layer_replication:
             raise ValueError("activated LoRA and replicated layers are not supported")
         adapted = peft.PeftModel(twin(base), config, autocast_adapter_dtype=False)
-        outcome = peft.set_peft_model_state_dict(adapted, weights)
+        outcome: Any = peft.set_peft_model_state_dict(adapted, weights)
         if strays := [*outcome.unexpected_keys, *(key for key in outcome.missing_keys if "lora_" in key)]:
             raise ValueError(f"its layers are not the model's, such as {strays[0]}")
     except Exception as error:

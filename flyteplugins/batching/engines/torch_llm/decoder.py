@@ -1,6 +1,7 @@
 """A model with a paged KV cache: a step goes in, and logits come out."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,7 +73,7 @@ class KernelDecoder(Decoder):
         super().__init__(model, shape, limits, pages)
         table = limits.rows * min(pages, pages_for(limits.length))
         self.step = StepBuffer(shape, limits.tokens, limits.rows, table, self.device)
-        self.graphs: dict[int, Any] = {}
+        self.graphs: dict[int, Callable[[], torch.Tensor]] = {}
         """By rising size, functions that replay `forward` and return its logits."""
 
     def logits(self, layout: Layout, previous: torch.Tensor | None = None, adapted: Any = None) -> torch.Tensor:

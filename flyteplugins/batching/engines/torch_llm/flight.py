@@ -35,7 +35,7 @@ class Flight:
             row += reads
 
         device = decoder.device
-        logits = decoder.logits(Layout(step.chunks), before and before.tokens, self.sequences[0].adapted)
+        logits = decoder.logits(Layout(step.chunks), before.tokens if before else None, self.sequences[0].adapted)
         logprobs = torch.empty(0)
         if self._scorings:
             logprobs = logits.float().log_softmax(-1)[to_device(scored_rows, device), to_device(targets, device)]

@@ -65,7 +65,7 @@ class StepBuffer:
         size = self.prefill_rows // self.group
         pieces = -(-chunks[:, 1] // size)
         skipped = ranges(np.zeros_like(pieces), pieces) * size
-        items: Ints = chunks.repeat(pieces, axis=0) + skipped[:, None] * [1, -1, 1, 0]
+        items: Ints = chunks.repeat(pieces, axis=0) + skipped[:, None] * np.array([1, -1, 1, 0])
         items[:, 1] = np.minimum(items[:, 1], size)
         return items
 

@@ -34,12 +34,14 @@ class Layout:
         self.reads = ranges(self.first + self.count - read_counts, read_counts)
 
     def slots_of(self, table_at: Ints, positions: Ints) -> Ints:
-        return self.table[table_at + positions // PAGE] * PAGE + positions % PAGE
+        pages: Ints = self.table[table_at + positions // PAGE]
+        return pages * PAGE + positions % PAGE
 
 
 def ranges(starts: Ints, counts: Ints) -> Ints:
     """Every `range(start, start + count)`, one after another."""
-    return np.arange(counts.sum()) + (starts - counts.cumsum() + counts).repeat(counts)
+    shifts: Ints = starts - (counts.cumsum() - counts)
+    return np.arange(int(counts.sum())) + shifts.repeat(counts)
 
 
 def to_device(values: Any, device: torch.device, dtype: type = np.int64) -> torch.Tensor:

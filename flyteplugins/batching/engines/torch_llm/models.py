@@ -39,9 +39,7 @@ def load_model(engine: TorchLLM) -> tuple[Any, Any]:
 
 def twin(model: Any) -> Any:
     """A copy whose modules and config can be changed freely, and which takes no memory for weights."""
-    shared: dict[int, Any] = {}
-    for module in model.modules():
-        shared |= {id(value): value for value in vars(module).values() if isinstance(value, torch.Tensor)}
+    shared = {id(buffer): buffer for buffer in model.buffers()}
     for weight in model.parameters():
         # A quantized weight is a subclass, with state of its own.
         plain = type(weight) is torch.nn.Parameter

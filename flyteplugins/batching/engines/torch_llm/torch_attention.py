@@ -47,7 +47,7 @@ class TorchAttention(Attention):
         oldest = np.maximum(0, layout.start - window + 1) if window else np.zeros_like(layout.start)
         decoding = (layout.count == 1) & keys.is_cpu  # other devices lack the sparse product
         parts: list[_Prefill | _Decode] = [
-            _Prefill(layout, chunk, oldest[chunk], window, keys.device) for chunk in np.flatnonzero(~decoding)
+            _Prefill(layout, chunk, oldest[chunk], window, keys.device) for chunk in np.flatnonzero(~decoding).tolist()
         ]
         if decoding.any():
             parts.append(_Decode(layout, np.flatnonzero(decoding), oldest[decoding], self._shape, len(keys)))

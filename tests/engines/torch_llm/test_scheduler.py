@@ -1,0 +1,149 @@
+import hypothesis.strategies as st
+from hypothesis import settings
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from flyteplugins.batching.engines.torch_llm.pages import PAGE, PagePool, page_digests
+from flyteplugins.batching.engines.torch_llm.scheduler import Scheduler, Sequence
+
+POOL = 8
+
+
+class Counting(Sequence):
+    """Writes `wanted` tokens that no other sequence has."""
+
+    def __init__(self, prompt, wanted, key=None):
+        super().__init__(prompt, [(key, digest) for digest in page_digests(prompt)], key)
+        self.wanted = wanted
+        self.read = []
+        self.expected_reads = list(range(len(prompt) - 1, len(prompt) - 1 + wanted))
+
+    def extend(self):
+        self.tokens.append(id(self))
+        self.wanted -= 1
+        return self.wanted > 0
+
+
+class SchedulerMachine(RuleBasedStateMachine):
+    """Runs steps on a cache whose every slot remembers the key and the whole prefix that it was computed from."""
+
+    @initialize(slots=st.integers(1, 5), max_reads=st.integers(1, 5))
+    def build(self, slots, max_reads):
+        self.slots, self.max_reads = slots, max_reads
+        self.pool = PagePool(POOL)
+        self.scheduler = Scheduler(self.pool, slots, max_reads)
+        self.cache = {}
+        self.by_age = []
+
+    @rule(
+        pages=st.lists(st.sampled_from([1, 2]), max_size=4),
+        tail=st.integers(1, PAGE),
+        wanted=st.integers(1, 3 * PAGE),
+        key=st.sampled_from([None, None, "adapter"]),
+    )
+    def add(self, pages, tail, wanted, key):
+        self.by_age.append(Counting([token for token in pages for _ in range(PAGE)] + [1] * tail, wanted, key))
+        self.scheduler.add(self.by_age[-1])
+
+    @precondition(lambda self: self.by_age)
+    @rule(data=st.data())
+    def cancel(self, data):
+        self.scheduler.remove(self.by_age.pop(data.draw(st.integers(0, len(self.by_age) - 1))))
+
+    @rule(max_tokens=st.integers(1, 80))
+    def fail_a_step(self, max_tokens):
+        self.scheduler.plan(max_tokens)
+
+    @rule(max_tokens=st.integers(1, 80), steps=st.integers(1, 20))
+    def run(self, max_tokens, steps):
+        for _ in range(steps):
+            self.step(max_tokens)
+
+    def step(self, max_tokens):
+        step = self.scheduler.plan(max_tokens)
+        assert bool(step.chunks) == bool(self.by_age)
+        assert step.tokens == sum(end - start for _, start, end, _ in step.chunks) <= max_tokens
+        assert sum(chunk.reads for chunk in step.chunks) <= self.max_reads
+        assert len({chunk.sequence.key for chunk in step.chunks}) <= 1
+        if step.chunks and step.chunks[0].sequence.key == self.by_age[0].key:
+            assert step.chunks[0].sequence is self.by_age[0], "the oldest did not advance"
+        for sequence, start, end, reads in step.chunks:
+            assert start < end
+            for position in range(end):
+                page = sequence.pages[position // PAGE]
+                content = sequence.key, tuple(sequence.tokens[: position + 1])
+                if position >= start:
+                    assert self.pool._holders[page] == 1 and page not in self.pool._names, "wrote a shared page"
+                    self.cache[page, position % PAGE] = content
+                assert self.cache[page, position % PAGE] == content
+            sequence.read += range(end - reads, end)
+        self.scheduler.advance(step)
+        for sequence in self.by_age:
+            assert sequence.wanted or sequence.read == sequence.expected_reads
+        self.by_age = [sequence for sequence in self.by_age if sequence.wanted]
+
+    @invariant()
+    def every_page_is_accounted_for(self):
+        held = [page for sequence in self.by_age for page in sequence.pages]
+        assert self.pool._holders == [held.count(page) for page in range(POOL + 1)]
+        assert self.pool.available == POOL - len(set(held))
+
+    @invariant()
+    def the_oldest_hold_the_slots(self):
+        assert [*self.scheduler.running, *self.scheduler.waiting] == self.by_age
+        assert len(self.scheduler.running) <= self.slots
+
+    def teardown(self):
+        if hasattr(self, "by_age"):
+            self.run(max_tokens=200, steps=sum(2 * (sequence.wanted + 1) for sequence in self.by_age))
+            assert not self.by_age
+            assert self.pool.available == POOL
+
+
+TestSchedulerMachine = SchedulerMachine.TestCase
+TestSchedulerMachine.settings = settings(max_examples=80, stateful_step_count=25, derandomize=True, deadline=None)
+
+
+def run_step(scheduler, max_tokens=100):
+    step = scheduler.plan(max_tokens)
+    scheduler.advance(step)
+    return step
+
+
+def scheduler_of(*sequences, pages=100):
+    scheduler = Scheduler(PagePool(pages), slots=4, max_reads=4)
+    for sequence in sequences:
+        scheduler.add(sequence)
+    return scheduler
+
+
+def test_a_long_prompt_is_read_in_chunks_beside_decoding():
+    short, long = Counting([1], 9), Counting([2] * 20, 1)
+    scheduler = scheduler_of(short, long)
+    spans = [[(start, end) for _, start, end, _ in run_step(scheduler, 8).chunks] for _ in range(3)]
+    assert spans == [[(0, 1), (0, 7)], [(1, 2), (7, 14)], [(2, 3), (14, 20)]]
+
+
+def test_pages_are_taken_as_a_sequence_grows_and_the_youngest_gives_way():
+    old, young = Counting([1] * 10, 50), Counting([2] * 10, 50)
+    scheduler = scheduler_of(old, young, pages=4)
+    run_step(scheduler)
+    assert scheduler.pool.available == 2
+    while not run_step(scheduler).preemptions:
+        pass
+    assert (scheduler.running, list(scheduler.waiting)) == ([old], [young])
+    assert len(old.pages) == 3
+
+
+def test_keys_take_turns():
+    scheduler = scheduler_of(*(Counting([1], 9, key) for key in ("a", "a", None, "b")))
+    assert [run_step(scheduler).chunks[0].sequence.key for _ in range(6)] == ["a", None, "b"] * 2
+
+
+def test_the_least_recently_used_prefix_is_evicted():
+    scheduler = scheduler_of(pages=3)
+
+    def cached_tokens(token):
+        scheduler.add(Counting([token] * (PAGE + 1), 1))
+        return run_step(scheduler).cached_tokens
+
+    assert [cached_tokens(token) for token in (1, 2, 1, 3, 1, 2)] == [0, 0, PAGE, 0, PAGE, 0]
