@@ -9,12 +9,11 @@ from fastapi import Request
 
 from ..core.callers import acting_as
 from ..core.entries import Entry
-from ..core.requests import _add as add_or_refuse
+from ..core.requests import add_or_refuse
 from ..core.traces import Trace, traces
 from ..engines.remote.protocol import CALLER_HEADER
 from ..errors import EngineError, RecordError
-from ..hosting.rows import open_request
-from ..worker import Worker, queue_of
+from ..worker import Worker, queue_of, request_on
 from .bodies import Refusal
 from .metrics import Metrics
 
@@ -100,8 +99,7 @@ class Desk:
     ) -> Submission:
         """A `RecordError` among `records` fails that row. What has not ended with the HTTP request is cancelled."""
         with acting_as(caller), traces() as seen:
-            host = await self.worker._open_host()
-            queue, (request, make) = host.queue, open_request(host, options, costs)
+            queue, request, make = await request_on(self.worker, options, costs)
 
         def entry_for(index: int, record: Any) -> Entry:
             if isinstance(record, RecordError):

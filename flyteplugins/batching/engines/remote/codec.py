@@ -51,7 +51,8 @@ class Codec:
     def read(self, data: Any, check_uri: CheckUri = any_uri) -> Any:
         """`data` is parsed JSON."""
         try:
-            return self._validator.validate_json(to_json((data,)), strict=self._strict, context=check_uri)[0]
+            context = {"check_uri": check_uri}  # flytekit's own validators expect a dict
+            return self._validator.validate_json(to_json((data,)), strict=self._strict, context=context)[0]
         except ValidationError as error:
             raise RecordError(self._complaint(error, data)) from error
         except ImportError:
@@ -74,7 +75,9 @@ class Codec:
             return list(map(self._adapted, schema))
         if not isinstance(schema, dict):
             return schema
-        cls = schema.get("cls")
+        # flytekit wraps its files in a validator that would upload them, which goes too.
+        wrapped = schema["schema"].get("cls") if schema.get("type") == "function-after" else None
+        cls = wrapped if file_kind(wrapped) else schema.get("cls")
         if file_kind(cls):
             return _custom(schema, lambda data, check_uri: _read_file(cls, data, check_uri), uri_of)
         if kind := array_kind(cls):
@@ -94,7 +97,7 @@ def _is_untyped(schema: dict[str, Any]) -> bool:
 
 def _custom(schema: dict[str, Any], read: Callable[[Any, CheckUri], Any], write: Callable[[Any], Any]) -> Any:
     return core_schema.with_info_plain_validator_function(
-        lambda data, info: read(data, info.context),
+        lambda data, info: read(data, info.context["check_uri"]),
         ref=schema.get("ref"),
         serialization=core_schema.plain_serializer_function_ser_schema(write),
     )

@@ -1,0 +1,62 @@
+{{- define "batching.name" -}}
+{{ .Release.Name | replace "." "-" }}-batching
+{{- end }}
+
+{{- define "batching.selector" -}}
+app.kubernetes.io/name: {{ .Chart.Name }}
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "batching.labels" -}}
+{{ include "batching.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+helm.sh/chart: {{ .Chart.Name }}-{{ .Chart.Version }}
+{{- end }}
+
+{{- define "batching.metadata" -}}
+name: {{ include "batching.name" . }}
+namespace: {{ .Release.Namespace | quote }}
+labels:
+  {{- include "batching.labels" . | nindent 2 }}
+{{- end }}
+
+{{/* The arguments of `serve`, as a YAML list. */}}
+{{- define "batching.arguments" -}}
+{{- $worker := .Values.worker }}
+{{- $server := .Values.server }}
+{{- if eq (empty $worker.reference) (empty $worker.model) }}
+{{- fail "set either worker.reference (MODULE:WORKER) or worker.model" }}
+{{- end }}
+{{- if not (or .Values.auth.existingSecret .Values.auth.allowUnauthenticated) }}
+{{- fail "set auth.existingSecret to a Secret that holds the bearer token, or auth.allowUnauthenticated=true" }}
+{{- end -}}
+- serve
+{{- if $worker.reference }}
+- {{ $worker.reference | quote }}
+{{- else }}
+- {{ printf "--model=%s" $worker.model | quote }}
+- --engine={{ $worker.engine }}
+{{- end }}
+{{- range $name, $value := $worker.settings }}
+- {{ printf "--set=%s=%s" $name (toJson $value) | quote }}
+{{- end }}
+- {{ printf "--host=%s" $server.host | quote }}
+- --port={{ int $server.port }}
+- --drain-timeout={{ int $server.drainTimeoutSeconds }}
+{{- with $server.concurrency }}
+- --concurrency={{ . }}
+{{- end }}
+{{- with $server.batchMaxRequests }}
+- --batch-max-requests={{ int . }}
+{{- end }}
+{{- range $server.allowUris }}
+- {{ printf "--allow-uri=%s" . | quote }}
+{{- end }}
+{{- range $server.allowAdapters }}
+- {{ printf "--allow-adapter=%s" . | quote }}
+{{- end }}
+{{- if not .Values.auth.existingSecret }}
+- --allow-unauthenticated
+{{- end }}
+{{- end }}

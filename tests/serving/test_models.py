@@ -1,0 +1,264 @@
+"""Served models, through OpenAI's client and through ours."""
+
+import asyncio
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+
+import flyte.extras
+import numpy as np
+import openai
+import pytest
+
+from flyteplugins.batching import (
+    Chat,
+    Choice,
+    EngineError,
+    RecordError,
+    Row,
+    TorchClassifier,
+    TorchEmbedder,
+    TorchLLM,
+    Worker,
+    traces,
+)
+from tests.serving.servers import Served, eventually, until
+from tests.tiny_models import MAX_LEN, save_tiny, save_tiny_adapter, tiny_model, tiny_tokenizer
+
+MESSAGES = [{"role": "user", "content": "the quick fox"}]
+LONG = {"max_tokens": 400, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    save_tiny(folder / "llm")
+    save_tiny_adapter(folder / "lora", tiny_model())
+    return folder
+
+
+@pytest.fixture(scope="module")
+def llm(folder):
+    with Served(Worker(TorchLLM(folder / "llm"), name="tiny"), adapters=[f"pirate={folder}/lora"]) as served:
+        yield served
+
+
+def encoder(**config):
+    import transformers
+
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    bert = transformers.BertConfig(vocab_size=len(tiny_tokenizer()), **sizes, **config)
+    return transformers.BertForSequenceClassification(bert).eval(), tiny_tokenizer()
+
+
+@pytest.fixture(scope="module")
+def embedder():
+    with Served(Worker(TorchEmbedder(encoder), name="tiny")) as served:
+        yield served
+
+
+def openai_client(served):
+    return openai.OpenAI(base_url=f"{served.url}/v1", api_key="unused", max_retries=0)
+
+
+@pytest.fixture(scope="module")
+def api(llm):
+    return openai_client(llm)
+
+
+def client_of(served, monkeypatch):
+    monkeypatch.setenv("FLYTE_BATCHING_URL_TINY", served.url)
+    return Worker(served.worker.engine, name="tiny")
+
+
+def test_models_lists_the_worker_its_model_and_its_adapters(api, folder):
+    assert [model.id for model in api.models.list()] == ["tiny", str(folder / "llm"), "pirate"]
+    with pytest.raises(openai.NotFoundError, match="these are: tiny"):
+        api.completions.create(model=str(folder / "lora"), prompt="a")
+
+
+@pytest.mark.parametrize("prompts", [["the fox", "a dog"], [[5, 6], [7]]])
+def test_completions_are_the_workers(api, llm, prompts):
+    options = {"max_tokens": 6, "temperature": 0.9, "top_p": 0.9, "seed": 3}
+    expected = llm.worker.map_sync(prompts, **options)
+    answer = api.completions.create(model="tiny", prompt=prompts, n=1, logprobs=None, frequency_penalty=0, **options)
+    assert [(c.index, c.text, c.finish_reason) for c in answer.choices] == [
+        (index, each.text, each.finish_reason) for index, each in enumerate(expected)
+    ]
+    assert answer.usage.total_tokens == sum(each.prompt_tokens + len(each.token_ids) for each in expected)
+    chunks = list(api.completions.create(model="tiny", prompt=prompts[0], stream=True, **options))
+    assert "".join(chunk.choices[0].text for chunk in chunks) == expected[0].text
+
+
+def test_chat_is_the_workers_whole_and_streamed(api, llm):
+    expected = llm.worker.run_sync(Chat("the quick fox", system="yes"), max_tokens=40)
+    parts = [{"type": "text", "text": "the quick"}, {"type": "text", "text": " fox"}]
+    messages = [{"role": "developer", "content": "yes"}, {"role": "user", "content": parts}]
+    asked = {"model": "tiny", "messages": messages, "max_completion_tokens": 40}
+    whole = api.chat.completions.create(**asked)
+    with api.chat.completions.stream(**asked, stream_options={"include_usage": True}) as stream:
+        stream.until_done()
+    for answer in whole, stream.current_completion_snapshot:
+        (choice,) = answer.choices
+        assert (choice.message.role, choice.message.content) == ("assistant", expected.text)
+        assert (choice.finish_reason, answer.usage.completion_tokens) == (
+            expected.finish_reason,
+            len(expected.token_ids),
+        )
+
+
+def test_a_listed_adapter_is_a_model(api, llm, folder):
+    adapted, base = (api.completions.create(model=name, prompt="a", max_tokens=8) for name in ("pirate", "tiny"))
+    expected = llm.worker.run_sync("a", max_tokens=8, adapter=folder / "lora")
+    assert base.choices[0].text != adapted.choices[0].text == expected.text
+
+
+def test_response_format_constrains_the_output(api):
+    schema = {
+        "type": "object",
+        "properties": {"a": {"type": "boolean"}},
+        "required": ["a"],
+        "additionalProperties": False,
+    }
+    wanted = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+    answer = api.chat.completions.create(model="tiny", messages=MESSAGES, response_format=wanted)
+    assert json.loads(answer.choices[0].message.content) in ({"a": True}, {"a": False})
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("n", 2),
+        ("logprobs", True),
+        ("top_logprobs", 3),
+        ("presence_penalty", 0.5),
+        ("logit_bias", {"5": 1}),
+        ("tools", [{"type": "function", "function": {"name": "f"}}]),
+        ("temperature", -1),
+        ("max_tokens", "many"),
+        ("response_format", {"type": "json_schema"}),
+        ("messages", []),
+        ("messages", [{"role": "tool", "content": "1"}]),
+        ("messages", [{"role": "user", "content": [{"type": "input_audio", "input_audio": {}}]}]),
+    ],
+)
+def test_a_field_that_cannot_be_honoured_is_a_400_that_names_it(api, field, value):
+    with pytest.raises(openai.BadRequestError) as refused:
+        api.chat.completions.create(**{"model": "tiny", "messages": MESSAGES, field: value})
+    assert refused.value.body["message"].startswith(field)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("prompt", "named"), [([5] * MAX_LEN, "the model takes 512"), ([], "prompt"), ("", "empty")])
+def test_a_bad_prompt_is_a_400(api, prompt, named, stream):
+    with pytest.raises(openai.BadRequestError, match=named):
+        api.completions.create(model="tiny", prompt=prompt, stream=stream)
+
+
+def test_closing_a_stream_frees_its_slot(api, llm):
+    before = llm.worker.stats.total_cancelled
+    with api.completions.create(model="tiny", prompt="a", stream=True, extra_body=LONG) as stream:
+        next(stream)
+    until(lambda: llm.worker.stats.total_cancelled == before + 1)
+
+
+@pytest.mark.parametrize("encoding", [openai.omit, "float"])
+def test_embeddings_are_the_workers(embedder, encoding):
+    texts = ["the fox", "a lazy dog"]
+    answer = openai_client(embedder).embeddings.create(model="tiny", input=texts, encoding_format=encoding)
+    np.testing.assert_array_equal([each.embedding for each in answer.data], embedder.worker.map_sync(texts))
+    assert answer.usage.prompt_tokens == sum(len(tiny_tokenizer().encode(text)) for text in texts)
+
+
+def test_a_route_or_field_that_the_engine_lacks_is_a_400(api, embedder):
+    with pytest.raises(openai.BadRequestError, match="needs a TorchEmbedder"):
+        api.embeddings.create(model="tiny", input="a")
+    with pytest.raises(openai.BadRequestError, match="needs an LLM"):
+        openai_client(embedder).chat.completions.create(model="tiny", messages=MESSAGES)
+    with pytest.raises(openai.BadRequestError, match="dimensions"):
+        openai_client(embedder).embeddings.create(model="tiny", input="a", dimensions=4)
+
+
+def test_run_takes_every_kind_of_llm_record_and_only_listed_adapters(llm, folder):
+    records = ["a", [5], {"messages": MESSAGES}, {"prompt": "a", "options": ["yes", "no"]}, {"mesages": "a"}, "a"]
+    row_options = [{"max_tokens": 2}] * 3 + [None, None, {"adapter": str(folder / "lora")}]
+    *generated, scored, misspelt, unlisted = llm.results(records, row_options=row_options)
+    assert [len(result["value"]["token_ids"]) for result in generated] == [2, 2, 2]
+    assert scored["value"]["best"] in ("yes", "no")
+    assert "a list of token ids" in misspelt["error"]["message"] and "--allow-adapter" in unlisted["error"]["message"]
+
+
+@dataclass
+class Verdict:
+    guilty: bool
+
+
+async def test_our_client_gets_what_the_llm_gives_in_process(llm, monkeypatch):
+    rows = [
+        Row("the fox", max_tokens=5, stop=("z",)),
+        Row(flyte.extras.Prompt("a dog"), max_tokens=np.int64(5), temperature=1.0, seed=1),
+        Row([5, 6], max_tokens=5),
+        Row(Chat(MESSAGES, system="no"), schema=Verdict),
+        Choice(Chat("true?"), ["yes", "no"]),
+        "",
+    ]
+    async with client_of(llm, monkeypatch) as client:
+        there, here = [await w.map(rows, return_exceptions=True, exclusive=True) for w in (client, llm.worker)]
+        assert repr(there) == repr(here) and isinstance(there[-1], RecordError)
+        assert await client.run("a", adapter="pirate", max_tokens=8) != await client.run("a", max_tokens=8)
+        with pytest.raises(RecordError, match="--allow-adapter"):
+            await client.run("a", adapter="another")
+
+
+async def test_our_client_streams_and_closing_frees_the_slot(llm, monkeypatch):
+    async with client_of(llm, monkeypatch) as client:
+        with traces() as seen:
+            pieces = [text async for text in client.stream("a", **LONG)]
+        assert len(pieces) > 1 and "".join(pieces) == (await llm.worker.run("a", **LONG)).text
+        assert seen[0].time_to_first_token_s > 0
+        before, stream = llm.worker.stats.total_cancelled, client.stream("a", **LONG)
+        await anext(stream)
+        await stream.aclose()
+        await eventually(lambda: llm.worker.stats.total_cancelled == before + 1)
+
+
+@pytest.mark.parametrize("temperature", [0, 5])
+async def test_a_stream_goes_on_after_a_restart_unless_the_text_changes(llm, monkeypatch, temperature):
+    with Served(llm.worker) as first:
+        client = client_of(first, monkeypatch)
+        before, stream = llm.worker.stats.total_cancelled, client.stream("a", temperature=temperature, **LONG)
+        text = await anext(stream)
+        await asyncio.to_thread(first.stop_listening)
+        assert llm.worker.stats.total_cancelled == before + 1
+        with Served(llm.worker, first.port):
+            try:
+                text += "".join([piece async for piece in stream])
+            except EngineError as error:
+                assert temperature and "another text" in str(error)
+            else:
+                assert text == (await llm.worker.run("a", **LONG)).text
+            await client.close()
+
+
+async def test_our_client_gets_what_the_encoders_give_in_process(embedder, monkeypatch):
+    async with client_of(embedder, monkeypatch) as client:
+        there, here = [await worker.run("the fox") for worker in (client, embedder.worker)]
+    assert there.dtype == np.float32 and there.flags.writeable and np.array_equal(there, here)
+    with Served(Worker(TorchClassifier(encoder), name="tiny")) as classifier:
+        async with client_of(classifier, monkeypatch) as client:
+            for record in "the fox", ("a", "b"):
+                assert await client.run(record) == await classifier.worker.run(record)
+
+
+def test_the_client_needs_no_torch_and_no_server_library(llm, folder):
+    script = """if True:
+        import sys
+        sys.modules.update(dict.fromkeys(["torch", "transformers", "numpy", "fastapi", "uvicorn", "flyte"]))
+        from flyteplugins.batching import Chat, TorchLLM, Worker
+        print(Worker(TorchLLM(sys.argv[1]), name="tiny").run_sync(Chat("a"), max_tokens=3).token_ids)
+    """
+    env = os.environ | {"FLYTE_BATCHING_URL_TINY": llm.url}
+    printed = subprocess.check_output([sys.executable, "-c", script, folder / "llm"], env=env, text=True)
+    assert json.loads(printed) == llm.worker.run_sync(Chat("a"), max_tokens=3).token_ids

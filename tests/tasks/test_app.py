@@ -1,0 +1,103 @@
+"""`worker_app`, served by Flyte's local mode and by the command that a cluster would run."""
+
+import importlib
+import os
+import socket
+import subprocess
+import sys
+import tarfile
+
+import flyte
+import httpx
+import pytest
+from flyte.models import CodeBundle, SerializationContext
+
+from flyteplugins.batching import BatchFunction, Worker, worker_app
+from tests.examples.running import BIN, flyte_run
+from tests.serving.servers import free_port, is_ready, server_process, until
+
+PIPELINE = """
+import asyncio, os
+import flyte
+from flyteplugins.batching import batched_task, worker_app
+
+env = flyte.TaskEnvironment("served")
+
+@batched_task(env)
+def where_it_ran(number: list[int]) -> list[str]:
+    return [f"{{each}} in {{os.getpid()}}" for each in number]
+
+@env.task
+async def main() -> list[str]:
+    return list(await asyncio.gather(*map(where_it_ran, range(3))))
+
+app = worker_app(where_it_ran.worker, gpu=None, port={port})
+"""
+
+
+@pytest.fixture
+def pipeline(tmp_path, monkeypatch):
+    (tmp_path / "served_pipeline.py").write_text(PIPELINE.format(port=free_port()))
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("_RUN_MODE", "remote")  # Flyte's local mode leaves this changed
+    yield importlib.import_module("served_pipeline")
+    del sys.modules["served_pipeline"]
+
+
+@pytest.fixture
+def control_plane():
+    """A port for Flyte to be configured with. An app never calls it."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        yield listener.getsockname()[1]
+
+
+def test_the_tasks_of_another_process_run_on_a_local_app(pipeline, tmp_path):
+    app = flyte.with_servecontext(mode="local").serve(pipeline.app)
+    url = f"http://127.0.0.1:{pipeline.app.get_port().port}"
+    with app.ephemeral_ctx_sync():
+        variable = {"FLYTE_BATCHING_URL_WHERE_IT_RAN": url}
+        printed = flyte_run(tmp_path / "served_pipeline.py", "main", cwd=tmp_path, env=variable)
+    assert all(f"{number} in {os.getpid()}" in printed for number in range(3))
+    until(lambda: not is_ready(url))
+
+
+def test_the_pods_command_finds_the_app_and_starts_only_with_a_token(pipeline, control_plane, tmp_path):
+    with tarfile.open(tmp_path / "code.tar.gz", "w:gz") as bundle:
+        bundle.add(tmp_path / "served_pipeline.py", "served_pipeline.py")
+    code = CodeBundle(computed_version="1", tgz=str(tmp_path / "code.tar.gz"))
+    context = SerializationContext("1", "project", "domain", "org", code_bundle=code, root_dir=tmp_path)
+    program, *arguments = pipeline.app.container_cmd(context)
+    (pod := tmp_path / "pod").mkdir()
+    (pod / "config.yaml").write_text(f"admin:\n  endpoint: dns:///127.0.0.1:{control_plane}\n  insecure: true\n")
+    env = {"FLYTECTL_CONFIG": str(pod / "config.yaml"), "HOME": str(pod), "PYTHONPATH": str(pod)}
+
+    refused = subprocess.run([BIN / program, *arguments], cwd=pod, env=os.environ | env, capture_output=True, text=True)
+    assert refused.returncode != 0 and "allow_unauthenticated=True" in refused.stderr
+
+    env["FLYTE_BATCHING_TOKEN"] = "sesame"
+    with server_process(BIN / program, *arguments, log=pod / "log", cwd=pod, env=env) as process:
+        until(lambda: is_ready(process.url))
+        answer = httpx.post(f"{process.url}/v1/run", json={"records": [7]}, headers={"authorization": "Bearer sesame"})
+        assert answer.json() == {"results": [{"value": f"7 in {process.pid}"}]}
+        process.terminate()
+        assert process.wait(60) == 0
+
+
+def test_it_names_the_app_after_its_worker_and_passes_options_on():
+    scaling = flyte.app.Scaling(replicas=(1, 2))
+    app = worker_app(Worker(BatchFunction(sorted), name="My_Model"), gpu="L4:1", scaling=scaling)
+    assert (app.name, app.resources.gpu, app.scaling) == ("my-model", "L4:1", scaling)
+    assert "[serve]" in repr(app.image._layers)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "named"),
+    [
+        (None, {}, "name="),
+        ("a", {"allow_uris": "/data"}, "must be a list"),
+        ("a", {"image": "mine", "packages": ["pillow"]}, "one or the other"),
+    ],
+)
+def test_arguments_that_cannot_work_are_refused(name, options, named):
+    with pytest.raises((TypeError, ValueError), match=named):
+        worker_app(Worker(BatchFunction(sorted), name=name), **options)
