@@ -73,8 +73,11 @@ def test_a_model_that_reads_its_padding_is_never_padded():
         assert_matches_generate(worker, model, [(3, 6), (9, 6), (20, 6)])
 
 
-def test_a_model_whose_logits_differ_on_the_paged_path_falls_back(caplog):
-    model = tiny_model()
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_model_whose_logits_differ_on_the_paged_path_falls_back(dtype, caplog):
+    model = tiny_model().to(dtype)
+    with worker_for(model):
+        assert not fallback_lines(caplog)
     # Mixing in the previous token, outside attention, goes wrong in a packed row.
     model.model.layers[0].mlp.register_forward_hook(
         lambda _, inputs, out: out + torch.nn.functional.pad(out, (0, 0, 1, -1))

@@ -20,31 +20,39 @@ _READS = 4
 
 
 class Reference:
-    """The stock model's logits for two short random sequences."""
+    """The stock model's logits for two short random sequences, and how far rounding alone moves them."""
 
     def __init__(self, model: Any) -> None:
-        rng, vocab_size = random.Random(0), model.get_input_embeddings().weight.shape[0]
-        self._sequences = [Sequence([rng.randrange(vocab_size // 2) for _ in range(n)], []) for n in (36, 19)]
-        self._dtype = model.dtype
-        self._logits = []
+        rng, embeddings = random.Random(0), model.get_input_embeddings()
+        self._sequences = [Sequence(rng.choices(range(len(embeddings.weight) // 2), k=n), []) for n in (36, 19)]
         for sequence, pages in zip(self._sequences, _PAGES, strict=True):
             sequence.pages = pages
-            ids = torch.tensor([sequence.tokens], device=model.device)
-            self._logits.append(model(input_ids=ids, use_cache=False).logits[0])
+        self._logits = self._stock_logits(model)
+        # In 16 bits that ranges from 1% to over 10% with the model, so no one tolerance would do.
+        with embeddings.register_forward_hook(lambda _, inputs, out: _nudged(out)):
+            rounding = distance(self._stock_logits(model), self._logits)
+        self._tolerance = min(max(4 * rounding, 1e-3), 0.5)
 
     def check(self, decoder: Decoder) -> None:
-        ours: list[torch.Tensor] = []
-        stock: list[torch.Tensor] = []
+        logits = []
         for step in _STEPS:
             chunks = [Chunk(self._sequences[which], start, end, min(_READS, end - start)) for which, start, end in step]
-            ours.append(decoder.logits(Layout(chunks)).clone())
-            stock += [self._logits[which][max(start, end - _READS) : end] for which, start, end in step]
-        if not agree(torch.cat(ours), torch.cat(stock), self._dtype):
+            logits.append(decoder.logits(Layout(chunks)).clone())
+        if not distance(torch.cat(logits), self._logits) <= self._tolerance:
             raise UnpageableError("its logits differ from the stock model's")
 
+    def _stock_logits(self, model: Any) -> torch.Tensor:
+        prompts = (torch.tensor([sequence.tokens], device=model.device) for sequence in self._sequences)
+        logits = [model(input_ids=ids, use_cache=False).logits[0] for ids in prompts]
+        return torch.cat([logits[which][max(start, end - _READS) : end] for s in _STEPS for which, start, end in s])
 
-def agree(ours: torch.Tensor, stock: torch.Tensor, dtype: torch.dtype) -> bool:
-    """Whether logits differ by no more than rounding in this dtype explains, for how widely they are spread."""
+
+def distance(ours: torch.Tensor, stock: torch.Tensor) -> float:
+    """How much logits differ, as a share of how widely they are spread."""
     ours, stock = ours.float(), stock.float()
-    spread = (stock - stock.mean(-1, keepdim=True)).norm()
-    return ours.shape == stock.shape and bool((ours - stock).norm() <= (1e-3 if dtype.itemsize > 2 else 0.15) * spread)
+    return float((ours - stock).norm() / (stock - stock.mean(-1, keepdim=True)).norm().clamp(min=1e-20))
+
+
+def _nudged(x: torch.Tensor) -> torch.Tensor:
+    """Every other element, changed in its last bit."""
+    return x + x * torch.finfo(x.dtype).eps * (torch.arange(x.shape[-1], device=x.device) % 2).to(x.dtype)

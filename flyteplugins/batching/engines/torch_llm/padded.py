@@ -9,7 +9,7 @@ from transformers import GenerationConfig
 from ...core.continuous import Feed
 from ...core.settings import Settings
 from ..torch_setup import running_on
-from .check import agree
+from .check import distance
 from .jobs import Preparer, longest
 from .models import rotary_switch
 from .sampling import sample
@@ -142,4 +142,4 @@ def _ignores_padding(model: Any) -> bool:
             return [8] * len(logits)
 
         _generate(model, prompts, 2, choose)
-    return agree(torch.stack(seen[2:]), torch.stack(seen[:2]), model.dtype)
+    return distance(torch.stack(seen[2:]), torch.stack(seen[:2])) <= (1e-3 if model.dtype.itemsize > 2 else 0.1)
