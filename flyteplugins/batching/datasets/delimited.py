@@ -10,10 +10,9 @@ import pyarrow as pa
 from ..errors import RecordError
 from .chunks import MAX_ROW_CHARS, NOT_UTF8, TOO_LONG, Chunk, Reader, logger
 from .header import Header, find_header
-from .text import Text, read_line, repaired, rest_of_line
+from .text import Text, is_blank, read_line, repaired, rest_of_line
 
 _HEADER_SEARCH_CHARS = 1 << 18
-_BLANK = " \t\r\n\xa0\x1a\ufeff"
 
 
 class DelimitedReader(Reader):
@@ -28,8 +27,8 @@ class DelimitedReader(Reader):
         if header is not None:
             lines = io.StringIO(start, newline="").readlines()
             self._has_cr = lines[header.last_line - 1].endswith(("\r", "\r\n"))
-            self._name_columns(header.cells)
-            if "".join(lines[: header.first_line - 1]).strip(_BLANK + header.delimiter):
+            self._name_columns(header.cells[: self._width(header)])
+            if not all(is_blank(line.replace(header.delimiter, "")) for line in lines[: header.first_line - 1]):
                 logger.warning(
                     "%s: the header is on line %d; what is above is left out", text.location, header.first_line
                 )
@@ -42,7 +41,7 @@ class DelimitedReader(Reader):
         chunk = _Cells(list(self.labels), self._has_cr)
         for line, cells, problem in self._rows(self._header):
             joined = "".join(cells)
-            if problem is None and (not joined.strip(_BLANK) or (cells == labels and width > 1)):
+            if problem is None and (is_blank(joined) or (cells == labels and width > 1)):
                 continue  # files that were joined end to end repeat their header
             if self._text.has_bad_bytes and repaired(joined)[1]:
                 cells, problem = [repaired(cell)[0] for cell in cells], NOT_UTF8
@@ -63,6 +62,13 @@ class DelimitedReader(Reader):
                 chunk = _Cells(chunk.columns, self._has_cr)
         if chunk:
             yield chunk
+
+    def _width(self, header: Header) -> int:
+        """Without the last columns that have neither a name nor a value, as a delimiter at each line's end makes."""
+        width = _used(header.cells)
+        if width < len(header.cells):
+            width = max(width, max((_used(cells) for _, cells, _ in self._rows(header)), default=0))
+        return min(width, len(header.cells))
 
     def _rows(self, header: Header) -> Iterator[tuple[int, list[str], str | None]]:
         """Each row's first line, its cells, and what is wrong with it."""
@@ -94,6 +100,10 @@ class DelimitedReader(Reader):
             f"{self._text.location}, line {line:,}: a quote opens and is not properly closed, so the rows after it "
             'can\'t be told apart. Close it, and inside quotes write " as ""'
         )
+
+
+def _used(cells: list[str]) -> int:
+    return max((count for count, cell in enumerate(cells, 1) if cell.strip()), default=0)
 
 
 class _TooLongError(Exception):

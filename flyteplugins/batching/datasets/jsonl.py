@@ -7,9 +7,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from .chunks import MAX_ROW_CHARS, NOT_UTF8, TOO_LONG, Chunk, Reader
-from .text import Text, read_line, repaired, rest_of_line
-
-_BLANK = " \t\r\n\xa0\x1a\x1e\ufeff"
+from .text import BLANKS, Text, is_blank, read_line, repaired, rest_of_line
 
 
 class JsonlReader(Reader):
@@ -30,10 +28,10 @@ class JsonlReader(Reader):
                         pass
                     chunk.add_bad(number, TOO_LONG)
                 elif self._text.has_bad_bytes and (fixed := repaired(line))[1]:
-                    chunk.add(number, fixed[0].strip(_BLANK))
+                    chunk.add(number, fixed[0].strip(BLANKS))
                     chunk.problems[len(chunk) - 1] = NOT_UTF8
-                elif text := line.strip(_BLANK):
-                    chunk.add(number, text)
+                elif not is_blank(line):
+                    chunk.add(number, line.strip(BLANKS))
                 if chunk.is_full:
                     yield chunk
                     chunk = _Objects()

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import re
 import types
 import typing
 from collections.abc import Callable, Mapping
@@ -35,6 +36,8 @@ def converter(kind: Any, what: str) -> Convert:
             raise RecordError(f"{what} can't be {value!r:.80}: {error.errors()[0]['msg']}") from None
 
     def from_text(text: str) -> Any:
+        if kind in (int, int | None) and re.fullmatch(r"\s*[1-9]\d{0,2}\.000\s*", text):
+            raise RecordError(f"{what} is {text!r}, where the point may mark thousands; write it without one")
         try:
             return adapter.validate_python([text])[0]
         except ValidationError:

@@ -77,7 +77,7 @@ class Recipe:
     def _cells(self, piece: Piece, name: str, problems: dict[int, str]) -> list[Any]:
         cells = piece.chunk.inputs(piece.columns[name], _MISSING)
         for index, cell in enumerate(cells):
-            if cell is _MISSING or (cell is None and self._format is None):
+            if cell is _MISSING or (self._format is None and (cell is None or cell == "")):
                 cells[index] = None
                 problems.setdefault(index, f"the row has no value for {piece.columns[name]!r}")
         return cells

@@ -32,6 +32,8 @@ _MARKS = {  # UTF-32's little-endian mark begins with UTF-16's
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8",
 }
+BLANKS = " \t\r\n\xa0\x1a\x1e\ufeff"
+_FENCE = re.compile(r"```\w*")
 _BLOCK = 1 << 18
 _UNDECODED = re.compile("[\udc80-\udcff]")
 # What other code pages look like when read as Windows-1252: whole words of accented letters, or signs within words.
@@ -121,6 +123,12 @@ class Text:
             while block := file.read(_BLOCK):
                 yield decoder.decode(block)
         yield decoder.decode(b"", final=True)
+
+
+def is_blank(row: str) -> bool:
+    """Also true of the fences around a table that was copied from a chat."""
+    row = row.strip(BLANKS)
+    return not row or (row[0] == "`" and _FENCE.fullmatch(row) is not None)
 
 
 def read_line(file: io.TextIOWrapper) -> str:
