@@ -27,6 +27,20 @@ ACK, ASSIGN, DELETE = range(3)
 FIRST_FINAL_PHASE = 6
 
 
+def filled_in(command, folder):
+    """A container's command, with the values that the control plane gives it."""
+    values = {
+        "{{.input}}": folder / "inputs.pb",
+        "{{.outputPrefix}}": folder,
+        "{{.rawOutputDataPrefix}}": folder / "raw",
+        "{{.checkpointOutputPrefix}}": folder / "checkpoint",
+        "{{.prevCheckpointPrefix}}": "",
+        "{{.runName}}": "run",
+        "{{.actionName}}": folder.name,
+    }
+    return [str(values.get(part, part)) for part in command]
+
+
 @dataclass
 class Action:
     """One run of a task: its command, and what it left in its folder."""
@@ -86,15 +100,6 @@ class Cluster:
         folder.mkdir()
         literals = await convert.convert_from_native_to_inputs(task.native_interface, **inputs)
         (folder / "inputs.pb").write_bytes(literals.proto_inputs.SerializeToString())
-        values = {
-            "{{.input}}": folder / "inputs.pb",
-            "{{.outputPrefix}}": folder,
-            "{{.rawOutputDataPrefix}}": folder / "raw",
-            "{{.checkpointOutputPrefix}}": folder / "checkpoint",
-            "{{.prevCheckpointPrefix}}": "",
-            "{{.runName}}": "run",
-            "{{.actionName}}": folder.name,
-        }
         template = flyte.extras.serialize(task, self._serialization).task_template
         env = {
             "RUN_NAME": "run",
@@ -104,7 +109,7 @@ class Cluster:
             "FLYTE_INTERNAL_TASK_PROJECT": "project",
             "FLYTE_INTERNAL_TASK_DOMAIN": "domain",
         }
-        return Action(task, folder, [str(values.get(part, part)) for part in template.container.args], env)
+        return Action(task, folder, filled_in(template.container.args, folder), env)
 
     async def run_alone(self, task, env=None, **inputs):
         """In a process of its own, as without container reuse. Gives the action and the process's log."""

@@ -38,7 +38,7 @@ def test_left_alone_it_takes_one_gpu_and_many_tasks_and_passes_other_options_on(
 @pytest.mark.parametrize(
     ("engines", "extras"),
     [
-        ([BatchFunction(sorted)], ""),
+        ([BatchFunction(lambda batch: batch)], ""),
         ([TorchLLM("a"), TorchEmbedder("b")], "[torch]"),
         ([VLLM("a")], "[vllm]"),
         ([VLLM("a"), TorchEmbedder("b")], "[torch,vllm]"),

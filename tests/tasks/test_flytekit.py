@@ -19,6 +19,7 @@ from tests.examples.running import BIN, ROOT, run
 from tests.serving.servers import SERVE, server_process
 from tests.tasks import flytekit_tasks as tasks
 from tests.tasks.flytekit_tasks import Shout
+from tests.tasks.runtimes import filled_in
 
 SETTINGS = SerializationSettings(ImageConfig.from_images("example.invalid/image:1"))
 
@@ -77,14 +78,7 @@ def execute(task, folder, served=None, **inputs):
     context = flytekit.FlyteContextManager.current_context()
     literals = TypeEngine.dict_to_literal_map(context, inputs, task.python_interface.inputs)
     (folder / "inputs.pb").write_bytes(literals.to_flyte_idl().SerializeToString())
-    values = {
-        "{{.input}}": folder / "inputs.pb",
-        "{{.outputPrefix}}": folder,
-        "{{.rawOutputDataPrefix}}": folder / "raw",
-        "{{.checkpointOutputPrefix}}": folder / "checkpoint",
-        "{{.prevCheckpointPrefix}}": "",
-    }
-    program, *arguments = (values.get(part, part) for part in task.get_container(SETTINGS).args)
+    program, *arguments = filled_in(task.get_container(SETTINGS).args, folder)
     assert program == "pyflyte-execute"
     identity = {
         f"FLYTE_INTERNAL_{kind}_{part}": "test" for kind in ("EXECUTION", "TASK") for part in ("PROJECT", "DOMAIN")

@@ -83,7 +83,7 @@ def test_users_text_stays_text():
 
 def test_a_served_worker_claims_nothing_about_the_servers_batches(monkeypatch):
     monkeypatch.setenv("FLYTE_BATCHING_URL_FAR", "http://127.0.0.1:1")
-    shown = Page(Worker(BatchFunction(sorted), name="far"))
+    shown = Page(Worker(BatchFunction(lambda batch: batch), name="far"))
 
     assert "Records" in shown.texts and "Batches" not in shown.texts
 

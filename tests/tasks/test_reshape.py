@@ -67,7 +67,7 @@ def fine(text: list[str]) -> list[str]: ...
         (bare_list, {}, r"annotate 'text' as list\[T\]"),
         (one_result, {}, r"annotate its result as list\[T\]"),
         (any_options, {}, r"can't take \*\*options"),
-        (request_option, {}, "'exclusive' is named like a batching option"),
+        (request_option, {}, "'exclusive' is .* rename it"),
         (batcher_option, {}, "'max_batch_size' is named like a batching option"),
         (fine, {"prepare": lambda record: record}, "annotate `prepare`'s parameter"),
         (fine, {"finish": lambda result: result}, "annotate `finish`'s result"),
