@@ -6,14 +6,14 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
 from typing import Any
 
-from ..core.requests import _put
+from ..core.requests import put
 from ..engines.base import Engine
 from ..engines.batch_function import BatchFunction
 from ..engines.llm.engine import LLMEngine
 from ..engines.llm.options import plain_options
 from ..errors import RecordError
 from ..records import Chat, Row
-from ..worker import Worker, _request
+from ..worker import Worker, request_on
 from .parameters import Convert, RowOptions, converter, item_type, parameter_types
 from .values import to_json, to_text
 
@@ -83,19 +83,13 @@ class WorkerFeed(Feed):
         await self._worker.start()
         if self._chats:
             self._chats = await self._has_chat_template()
-        host = await self._worker._open_host()
-        request, make = _request(host, dict(self._options))
+        queue, request, make = await request_on(self._worker, dict(self._options))
         request.on_end = lambda entry: on_end(entry.index, entry.result, entry.error)
-
-        async def put(rows: list[int], records: list[Any]) -> None:
-            await self._worker._open_host()
-            await _put(host.queue, list(map(make, records, rows)))
-
         try:
-            yield put
+            yield lambda rows, records: put(queue, list(map(make, records, rows)))
         finally:
             request.on_end = None
-            host.queue.cancel_where(lambda entry: entry.request is request)
+            queue.cancel_where(lambda entry: entry.request is request)
 
     async def _has_chat_template(self) -> bool:
         """Asks the engine, since the model may be on a server. This also tries the job's adapter and schema."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from itertools import groupby
 from typing import Any
 
-import msgpack  # type: ignore[import-untyped]
+import msgpack
 
 from .job import Job
 from .locations import Location
