@@ -265,6 +265,3 @@ def _several(records: T) -> T:
 def _block_on(work: Coroutine[Any, Any, T]) -> T:
     with acting_as(current_caller.get() or threading.current_thread()):
         return blocking_callers.run_sync(work)
-
-
-_request = open_request

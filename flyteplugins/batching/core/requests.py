@@ -199,6 +199,3 @@ async def _read_chunks(records: Iterable[Any] | AsyncIterable[Any], make: MakeEn
         yield chunk  # the records before a source's error still get their results
         raise
     yield chunk
-
-
-_add, _put = add_or_refuse, put
