@@ -6,6 +6,7 @@ take turns on four times as many requests as slots.
 
 import argparse
 import asyncio
+import gc
 import time
 import uuid
 
@@ -106,6 +107,7 @@ def main(arguments=()):
     options = parser.parse_args(arguments)
     set_vllm_environment(gpu=GPU)
     asyncio.run(compare(options.model, options.slots, options.rounds))
+    gc.collect()  # an engine that lives until Python exits prints a traceback then
 
 
 if __name__ == "__main__":

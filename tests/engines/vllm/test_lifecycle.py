@@ -24,6 +24,15 @@ def cores(pid=None):
     return {child for child in psutil.Process(pid).children() if "EngineCor" in child.name()}
 
 
+def ends(process):
+    """A killed process may stay a zombie, which psutil would wait on for ever."""
+    with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(process.pid), "rb", buffering=0) as ended:
+        if not select.select([ended], [], [], 30)[0]:
+            process.kill()
+            return False
+    return True
+
+
 async def test_a_killed_core_fails_its_waiters_and_restarts_and_closing_drains_and_ends_it(folder, tmp_path):
     others = cores()
     llm = Worker(VLLM(folder, enable_lora=False), max_batch_size=2)
@@ -51,7 +60,7 @@ async def test_a_killed_core_fails_its_waiters_and_restarts_and_closing_drains_a
     abandoned.cancel()
     await llm.close()
     assert await asyncio.gather(*wanted) == [result] * 6
-    assert not core.is_running()
+    assert ends(core)
 
 
 @pytest.mark.parametrize("ending", ["killed", "returns without closing"])
@@ -69,17 +78,12 @@ input()
                 f"tokens {greedy(prompt(5), 5)}\n"
             )
             (core,) = cores(parent.pid)
-            core_ended = os.pidfd_open(core.pid)
             if ending != "killed":
                 parent.communicate("\n", timeout=60)
                 assert parent.returncode == 0
         finally:
             parent.kill()
-    ended, _, _ = select.select([core_ended], [], [], 30)
-    os.close(core_ended)
-    with contextlib.suppress(psutil.NoSuchProcess):
-        core.kill()
-    assert ended
+    assert ends(core)
 
 
 def test_it_starts_under_pyflyte_run(folder, tmp_path_factory):

@@ -11,7 +11,7 @@ from ..model import ModelEngine, ModelSource
 # A CPU is fastest while a batch stays in its caches, and a GPU once launching kernels takes less time than running
 # them. Either way records are sorted by length among `prefetch_batches * max_batch_size` of them.
 _ON_A_CPU = {"target_batch_cost": 1_024, "max_batch_size": 128, "prefetch_batches": 16}
-_ON_A_GPU = {"target_batch_cost": 32_768, "max_batch_size": 1_024, "prefetch_batches": 8}
+_ON_A_GPU = {"target_batch_cost": 32_768, "max_batch_size": 1_024, "prefetch_batches": 16}
 
 
 class Encoder(ModelEngine):

@@ -15,12 +15,13 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.loggers import StatLoggerBase
 
 from ...core.entries import Entry
+from ...core.threads import post
 from ...errors import EngineError, RecordError
 from .spawning import spawning
 
 
 class Step(NamedTuple):
-    """vLLM counts a prompt's tokens in the step that ends it."""
+    """vLLM counts a prompt's tokens in the step that ends it, and a request's preemptions when it finishes."""
 
     entries: set[Entry]
     tokens: int = 0
@@ -56,16 +57,24 @@ class Client:
 
     def __init__(self, arguments: AsyncEngineArgs, on_step: Callable[[Step], None]) -> None:
         self.has_lora = bool(arguments.enable_lora)
+        self._closed = False
         self._on_step = on_step
         self._sequences: dict[Sequence, None] = {}
         self._ids = map(str, itertools.count())
         with spawning(one_machine=arguments.nnodes == 1 and arguments.distributed_executor_backend != "ray"):
             self.llm = AsyncLLM.from_engine_args(arguments, stat_loggers=[lambda *_: _StepLogger(self._stepped)])
-        atexit.register(self.close)  # ahead of multiprocessing's hook, which would wait for the core for ever
+        atexit.register(self.close, grace_s=1)  # ahead of multiprocessing's hook, which would wait for the core
 
-    def close(self) -> None:
+    @property
+    def died(self) -> bool:
+        return self.llm.errored and not self._closed
+
+    def close(self, grace_s: float | None = None) -> None:
+        self._closed = True
         atexit.unregister(self.close)
-        self.llm.shutdown()
+        if (handler := self.llm.output_handler) is not None:
+            post(handler.get_loop(), handler.cancel)  # or it logs the shutdown as a crash
+        self.llm.shutdown(timeout=grace_s)
 
     async def add(
         self, entry: Entry, prompt: list[int], params: SamplingParams, lora: LoRARequest | None, salt: str | None
@@ -99,12 +108,17 @@ class Client:
                 self._on_step(Step({next(iter(self._sequences)).entry}))
             return
         entries = {each.entry for each in self._sequences if each.started or each.outputs.ready.is_set()}
-        prompts, decoded = made.prompt_token_stats, len(made.inter_token_latencies_iter)
-        tokens, preemptions = prompts.computed + decoded, made.num_preempted_reqs
+        prompts = made.prompt_token_stats
+        step = Step(
+            entries,
+            tokens=prompts.computed + len(made.inter_token_latencies_iter),
+            output_tokens=made.num_generation_tokens,
+            prompt_tokens=prompts.total,
+            cached_tokens=prompts.cached_tokens,
+            preemptions=sum(request.num_preemptions for request in made.finished_requests),
+        )
         if entries:
-            self._on_step(
-                Step(entries, tokens, made.num_generation_tokens, prompts.total, prompts.cached_tokens, preemptions)
-            )
+            self._on_step(step)
 
 
 class _StepLogger(StatLoggerBase):  # type: ignore[misc]

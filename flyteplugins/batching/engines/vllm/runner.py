@@ -72,7 +72,7 @@ class VLLMRunner(ContinuousRunner):
         try:
             # A call to a dead core may never return, and an idle core's death raises nowhere.
             while not (await asyncio.wait([feeding], timeout=_HEALTH_CHECK_S))[0]:
-                if self._client.llm.errored and not self._restarting.locked():
+                if self._client.died:
                     raise EngineError("vLLM's core process died; its log says why")
             feeding.result()
         finally:
@@ -185,7 +185,7 @@ class VLLMRunner(ContinuousRunner):
         )
 
     def _fail(self, entry: Entry, error: Exception) -> None:
-        if self._client.llm.errored:
+        if self._client.died:
             return  # `serve` is about to raise, which tells every waiter
         if isinstance(error, VLLMClientError | ValueError) and not isinstance(error, RecordError):
             error = RecordError(f"vLLM refused the record: {error}")
