@@ -1,10 +1,12 @@
 """`run_file`: against `Worker.map` on the same rows, with a function that does nothing, and its memory."""
 
+import json
 import multiprocessing
 import random
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -12,17 +14,19 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
 
-from benchmarks.table import figure, heading, ratio
-from flyteplugins.batching import BatchFunction, Worker, run_file
+from flyteplugins.batching import BatchFunction, Row, Worker, run_file
 
-WORDS = ["the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog,", "and", "then", "runs", "far", "away", "into", "green", "hills"]
+from .chat_mix import CPU_MODEL, CPU_REQUESTS, CPU_SLOTS, chat_mix, reworded, warm_up_mix
+from .table import figure, heading, ratio
+
+SENTENCE = "the quick brown fox jumps over a lazy dog, and then runs far away into green hills"
 FORMATS = "jsonl", "csv", "parquet"
 
 
 def texts(count):
     """About 100 characters each."""
     rng = random.Random(0)
-    some = [" ".join(rng.choices(WORDS, k=20)) for _ in range(1000)]
+    some = [" ".join(rng.choices(SENTENCE.split(), k=20)) for _ in range(1000)]
     return [f"{index} {some[index % 1000]}" for index in range(count)]
 
 
@@ -35,25 +39,25 @@ def write(path, rows):
     return path
 
 
-def seconds(work):
+def seconds(work, *arguments, **options):
     began = time.perf_counter()
-    work()
+    work(*arguments, **options)
     return time.perf_counter() - began
 
 
-def file_seconds(worker, source):
+def file_seconds(worker, source, **arguments):
     """The whole job: checking the input, running, saving and writing the output."""
     with tempfile.TemporaryDirectory() as folder:
-        return seconds(lambda: run_file(worker, source, Path(folder, "out" + source.suffix), column="text"))
+        return seconds(run_file, worker, source, Path(folder, "out" + source.suffix), column="text", **arguments)
 
 
 def nothing(batch):
     return batch
 
 
-def like_a_gpu(batch):
-    """A fixed time for each call, with the GIL free: 2,000 rows a second in full batches."""
-    time.sleep(0.128)
+def like_a_gpu(batch, rows_per_s):
+    """A fixed time for each call, with the GIL free."""
+    time.sleep(256 / rows_per_s)
     return batch
 
 
@@ -64,16 +68,36 @@ def slow_first_row(text):
 
 
 def against_map(folder):
-    heading("run_file against Worker.map: 20,000 JSONL rows, an engine that takes 2,000 a second")
-    rows = texts(20_000)
-    source = write(folder / "paced.jsonl", rows)
-    engines = {
-        "even rows": BatchFunction(like_a_gpu),
-        "the first row takes 8 s": BatchFunction(like_a_gpu, finish=slow_first_row),
-    }
-    for label, engine in engines.items():
-        with Worker(engine) as worker:
-            ratio(label, seconds(lambda: worker.map_sync(rows)) / file_seconds(worker, source), at_least=0.95)
+    heading("run_file against Worker.map on the same rows, from and to JSONL")
+    for label, rows_per_s, count, finish in (
+        ("2,000 rows/s", 2_000, 20_000, None),
+        ("2,000 rows/s, and the first row takes 8 s", 2_000, 20_000, slow_first_row),
+        ("20,000 rows/s", 20_000, 100_000, None),
+    ):
+        rows = texts(count)
+        with Worker(BatchFunction(partial(like_a_gpu, rows_per_s=rows_per_s), finish=finish)) as worker:
+            map_s = seconds(worker.map_sync, rows)
+            file_s = file_seconds(worker, write(folder / "paced.jsonl", rows))
+        ratio(f"a stand-in engine of {label}", map_s / file_s, at_least=0.95)
+
+
+def against_map_on_an_llm(folder):
+    from flyteplugins.batching import TorchLLM  # not at the top, where it would add to the memory that is measured
+
+    def by_map(requests):
+        return seconds(llm.map_sync, [Row(prompt, max_tokens=n, ignore_eos=True) for prompt, n in requests])
+
+    def by_file(requests):
+        source = folder / "prompts.jsonl"
+        source.write_text("".join(json.dumps({"text": prompt, "n": n}) + "\n" for prompt, n in requests))
+        return file_seconds(llm, source, raw=True, ignore_eos=True, option_columns={"max_tokens": "n"})
+
+    total = {by_map: 0, by_file: 0}
+    with Worker(TorchLLM(CPU_MODEL), max_batch_size=CPU_SLOTS) as llm:
+        by_map(warm_up_mix())
+        for seed, run in enumerate([by_map, by_file, by_file, by_map]):  # this order cancels a drift in speed
+            total[run] += run(reworded(chat_mix(CPU_REQUESTS), seed))
+    ratio("TorchLLM on the chat mix", total[by_map] / total[by_file], at_least=0.95)
 
 
 def speed(folder):
@@ -107,7 +131,7 @@ def memory(folder):
 
 def main():
     with tempfile.TemporaryDirectory() as folder:
-        for part in against_map, speed, memory:
+        for part in against_map, against_map_on_an_llm, speed, memory:
             part(Path(folder))
 
 

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapp
 from typing import Any
 
 from ..core.requests import put
+from ..engines.annotations import annotations_of
 from ..engines.base import Engine
 from ..engines.batch_function import BatchFunction
 from ..engines.llm.engine import LLMEngine
@@ -14,7 +15,7 @@ from ..engines.llm.options import plain_options
 from ..errors import RecordError
 from ..records import Chat, Row
 from ..worker import Worker, request_on
-from .parameters import Convert, RowOptions, converter, item_type, parameter_types
+from .parameters import Convert, RowOptions, converter
 from .values import to_json, to_text
 
 OnEnd = Callable[[int, Any, BaseException | None], None]
@@ -68,7 +69,7 @@ class WorkerFeed(Feed):
         given = {name: value for name, value in options.items() if name not in ("exclusive", "key")}
         self._convert: Convert = self._prompt if self.generates else _text_or_pair
         if isinstance(engine, BatchFunction):
-            self._convert = converter(_record_type(engine), "the record")
+            self._convert = converter(annotations_of(engine)[0], "the record")
         self._row_options = RowOptions(option_types(engine))
         engine.check({name: True if name == "truncate" else None for name in row_options} | given)
         stated = plain(plain_options(given) if self.generates else given)
@@ -115,14 +116,8 @@ class WorkerFeed(Feed):
 
 def option_types(engine: Engine) -> dict[str, Any]:
     if isinstance(engine, BatchFunction):
-        return dict(list(parameter_types(engine.function("fn")).items())[1:])
+        return annotations_of(engine)[1]
     return _LLM_OPTIONS if isinstance(engine, LLMEngine) else {"truncate": bool, "prompt_name": str}
-
-
-def _record_type(engine: BatchFunction) -> Any:
-    prepare = engine.function("prepare")
-    first = next(iter(parameter_types(prepare or engine.function("fn")).values()), Any)
-    return first if prepare else item_type(first)
 
 
 def plain(options: Mapping[str, Any]) -> Any:

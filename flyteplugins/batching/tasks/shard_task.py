@@ -13,16 +13,18 @@ from pathlib import Path
 from typing import Any
 
 import flyte
+import flyte.errors
 from flyte._internal.resolvers.default import DefaultTaskResolver
 from flyte.models import NativeInterface
 
 from ..datasets.feeds import Feed, OnEnd, Put, WorkerFeed, plain
 from ..datasets.job import resume
 from ..datasets.locations import Location
-from ..datasets.parameters import RowOptions, converter, item_type, parameter_types
+from ..datasets.parameters import RowOptions, converter
 from ..datasets.pump import Pump, Tally
 from ..datasets.shards import Shard
 from ..datasets.state import Parts
+from ..engines.annotations import element, hints
 from ..engines.batch_function import BatchFunction
 from ..engines.functions import UserFunction, digest
 from ..errors import EngineError, RecordError
@@ -41,13 +43,7 @@ def shard_task(task: WorkerTask[..., Any]) -> WorkerTask[..., Any]:
         marks = resume(await asyncio.to_thread(saved.progress, work.rows), tally, retry_errors)
         earlier = tally.errors
         if tally.done < tally.rows:
-            kinds = parameter_types(task.func)
-            inputs = {
-                name: converter(kinds.get(name, Any), name)(value)
-                for name, value in work.options.items()
-                if value is not None
-            }
-            feed = feed_of(task, work.options | inputs, work.option_columns)
+            feed = feed_of(task, _restored(task, work.options), work.option_columns)
             await Pump(feed, saved, tally, max_errors, work.row_chars).run(work.batches(marks))
         return tally.errors - earlier
 
@@ -59,8 +55,17 @@ def shard_task(task: WorkerTask[..., Any]) -> WorkerTask[..., Any]:
         interface=NativeInterface.from_callable(run_shard),
         cache=flyte.Cache("disable"),  # its work is in the parts, not in what it returns
         triggers=(),
+        _call_as_synchronous=False,
         task_resolver=ShardResolver(task),
     )
+
+
+def _restored(task: WorkerTask[..., Any], inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """A shard holds plain values, and JSON for the rest."""
+    kinds, _ = hints(task.func)
+    return {
+        name: None if value is None else converter(kinds.get(name, Any), name)(value) for name, value in inputs.items()
+    }
 
 
 class ShardResolver:
@@ -95,12 +100,12 @@ class _TaskFeed(Feed):
             inspect.signature(task.func).bind(None, **{**dict.fromkeys(row_inputs), **inputs})
         except TypeError as error:
             raise RecordError(f"{task.name} can't be called with a row and those inputs: {error}") from error
-        kinds = parameter_types(task.func)
-        takes, gives = next(iter(kinds.values()), Any), next(iter(task.interface.outputs.values()), Any)
+        kinds, gives = hints(task.func)
+        takes = next(iter(kinds.values()))
         self._takes_lists = typing.get_origin(takes) is list and typing.get_origin(gives) is list
-        self._convert = converter(item_type(takes) if self._takes_lists else takes, "the record")
+        self._convert = converter(element(takes) if self._takes_lists else takes, "the record")
         self._row_options = RowOptions(kinds)
-        self.generates = (item_type(gives) if self._takes_lists else gives) is Completion
+        self.generates = (element(gives) if self._takes_lists else gives) is Completion
         self.settings = {"options": plain(inputs)}
         source = UserFunction(task.func, "the task").source
         self.fingerprint = digest(source, *(worker.engine.fingerprint for worker in task.workers))
@@ -143,6 +148,10 @@ class _TaskFeed(Feed):
                 result = await asyncio.wrap_future(_threads.submit(contextvars.copy_context().run, call))
         except ExceptionGroup as group:
             raise _first(group.subgroup(EngineError) or group) from group  # an outage must not pass for the row's error
+        except flyte.errors.RuntimeUserError as error:
+            if error.code == "EngineError":  # from a task that this one called
+                raise EngineError(str(error)) from error
+            raise
         if self._takes_lists and len(result) != 1:
             raise RecordError(f"the task gave {len(result)} results for one row")
         return result[0] if self._takes_lists else result

@@ -1,0 +1,94 @@
+"""Files through real engines."""
+
+import json
+import signal
+
+import pytest
+from click.testing import CliRunner
+
+from flyteplugins.batching import Chat, RecordError, Row, TorchLLM, Worker
+from flyteplugins.batching.cli import batching
+from tests.datasets.files import read_jsonl, run_bytes, write_jsonl
+from tests.serving.servers import Served
+from tests.tiny_models import MAX_LEN, save_tiny
+
+TEXTS = "the quick fox", "yes or no"
+FILE = "text\n" + "\n".join(TEXTS)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("chat"))
+
+
+@pytest.fixture(scope="module")
+def llm(model):
+    with Worker(TorchLLM(model)) as worker:
+        yield worker
+
+
+@pytest.fixture(scope="module")
+def base_llm(tmp_path_factory):
+    save_tiny(folder := tmp_path_factory.mktemp("base"))
+    (folder / "chat_template.jinja").unlink()
+    with Worker(TorchLLM(folder), name="base") as worker:
+        yield worker
+
+
+def answers(worker, records, **options):
+    return [(done.text, done.finish_reason) for done in worker.map_sync(records, **options)]
+
+
+def written(rows):
+    return [(row["output"], row["finish_reason"]) for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "record"),
+    [({}, Chat), ({"system": "be lazy"}, lambda text: Chat(text, "be lazy")), ({"raw": True}, str)],
+    ids=["chat", "system", "raw"],
+)
+def test_text_goes_as_chat_unless_it_is_raw(tmp_path, llm, arguments, record):
+    rows = run_bytes(tmp_path, "in.csv", FILE, llm, max_tokens=6, **arguments)
+    assert written(rows) == answers(llm, map(record, TEXTS), max_tokens=6)
+
+
+def test_a_model_with_no_chat_template_gets_plain_text_and_no_system_message(tmp_path, base_llm):
+    rows = run_bytes(tmp_path, "in.csv", FILE, base_llm, max_tokens=6)
+    assert written(rows) == answers(base_llm, TEXTS, max_tokens=6)
+    with pytest.raises(RecordError, match="can't take --system"):
+        run_bytes(tmp_path, "in.csv", FILE, base_llm, system="be lazy", restart=True)
+
+
+def test_a_served_model_gives_the_same_file(tmp_path, base_llm, monkeypatch):
+    expected = answers(base_llm, TEXTS, max_tokens=6)
+    with Served(base_llm) as server:
+        monkeypatch.setenv("FLYTE_BATCHING_URL_BASE", server.url)
+        with Worker(base_llm.engine, name="base") as client:
+            assert written(run_bytes(tmp_path, "in.csv", FILE, client, max_tokens=6)) == expected
+            assert client.stats.total_completed >= len(TEXTS)
+
+
+def test_the_command_passes_on_options_for_the_job_and_for_each_row(tmp_path, model, llm, monkeypatch):
+    messages = [{"role": "user", "content": "the dog"}]
+    rows = [{"q": "the fox", "n": 3}, {"q": messages}, {"q": "x" * MAX_LEN}, {"q": "a", "n": 0}, {"q": " "}]
+    source, target = write_jsonl(tmp_path / "in.jsonl", rows), tmp_path / "out.jsonl"
+    flags = "--column=q", "--max-tokens=5", "--option-column=max_tokens=n", "--temperature=0.9", "--seed=0"
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    result = CliRunner().invoke(batching, ["run", str(source), str(target), "--model", model, *flags])
+
+    assert result.exit_code == 3, result.output
+    assert "output tokens/s" in result.output
+    *good, long, zero, empty = read_jsonl(target)
+    records = Row(Chat("the fox"), max_tokens=3), Chat(messages)
+    assert written(good) == answers(llm, records, max_tokens=5, temperature=0.9, seed=0)
+    assert long["error"].startswith("line 3: prompt has")
+    assert zero["error"].startswith("line 4: max_tokens must be")
+    assert (empty["error"], empty["finish_reason"]) == ("line 5: the prompt is empty", None)
+
+
+def test_a_schema_shapes_every_output_and_is_part_of_the_job(tmp_path, llm):
+    rows = run_bytes(tmp_path, "in.csv", FILE, llm, schema={"enum": ["yes", "no"]})
+    assert {json.loads(row["output"]) for row in rows} <= {"yes", "no"}
+    with pytest.raises(RecordError, match="the option schema was"):
+        run_bytes(tmp_path, "in.csv", FILE, llm, schema={"enum": ["yes"]})

@@ -1,0 +1,51 @@
+"""The tasks that test_map_file.py maps over files."""
+
+import asyncio
+from pathlib import Path
+
+import flyte
+from flyte.io import Dir, File
+
+from flyteplugins.batching import EngineError, batched_task, map_file, worker_task
+
+env = flyte.TaskEnvironment("files", image="example.invalid/image:1", reusable=flyte.ReusePolicy(1, concurrency=4))
+
+seen = []
+outages = []
+
+
+@batched_task(env, retries=1, cache="auto", max_batch_size=5)
+def shout(text: list[str], suffix: str = "", times: int = 1) -> list[str]:
+    if outages and outages[0] in text:
+        raise EngineError(f"the GPU is gone at {outages.pop(0)}")
+    if "bad" in text:
+        raise ValueError("no good")
+    seen.extend(text)
+    return [each.upper() * times + suffix for each in text]
+
+
+@worker_task(env, shout.worker)
+async def measure(text: str, scale: int = 1) -> int:
+    async with asyncio.TaskGroup() as group:
+        shouted = group.create_task(shout.worker.run(text))
+    return len(shouted.result()) * scale
+
+
+@worker_task(env, shout.worker)
+def shout_all(texts: list[str]) -> list[str]:
+    return shout.worker.map_sync(texts)
+
+
+@worker_task(env, shout.worker)
+async def shout_file(file: File, ending: File) -> str:
+    return await shout.worker.run(Path(file.path).read_text() + Path(ending.path).read_text())
+
+
+@env.task
+async def drive_files(listing: File, ending: File) -> File:
+    return await map_file(shout_file, listing, column="path", ending=ending)
+
+
+@env.task
+async def drive(name: str, path: str, is_folder: bool, arguments: dict) -> File:
+    return await map_file(globals()[name], (Dir if is_folder else File)(path=path), **arguments)

@@ -1,0 +1,139 @@
+import contextlib
+from pathlib import Path
+
+import flyte
+import flyte.extras
+import pyarrow.parquet as pq
+import pytest
+from flyte.io import File
+from flyte.models import SerializationContext
+
+from flyteplugins.batching import map_file
+from flyteplugins.batching.tasks.shard_task import shard_task
+from tests.datasets.files import outputs, read_jsonl, write_jsonl, write_texts
+from tests.tasks import file_tasks as tasks
+from tests.tasks.runtimes import Cluster, Pod
+
+TEXTS = [f"row {index}" for index in range(50)]
+SHOUTED = [text.upper() for text in TEXTS]
+
+
+@pytest.fixture
+def mapped(tmp_path):
+    """Runs `map_file` in a local Flyte run, and gives its result's path."""
+    tasks.seen.clear()
+    tasks.outages.clear()
+    flyte.init()
+
+    async def mapped(name, source, **arguments):
+        runner = flyte.with_runcontext(mode="local", raw_data_path=str(tmp_path / "raw"))
+        arguments = {"column": "text", "shard_rows": 20} | arguments
+        run = await runner.run.aio(tasks.drive, name, str(source), source.is_dir(), arguments)
+        return Path(run.outputs()[0].path)
+
+    return mapped
+
+
+@pytest.fixture
+def source(tmp_path):
+    return write_texts(tmp_path / "in.jsonl", TEXTS)
+
+
+async def test_shards_are_joined_in_order_with_the_inputs_own_line_numbers(tmp_path, mapped):
+    rows = [{"text": text, "n": 2 if text == "row 30" else None} for text in [*TEXTS, "bad"]]
+    result = await mapped("shout", write_jsonl(tmp_path / "in.jsonl", rows), option_columns={"times": "n"}, suffix="!")
+    *good, bad = read_jsonl(result)
+    assert good == [row | {"output": row["text"].upper() * (row["n"] or 1) + "!", "error": None} for row in rows[:-1]]
+    assert bad["error"] == "line 51: ValueError: no good"
+
+
+async def test_a_folder_becomes_one_file_in_the_chosen_format(tmp_path, mapped):
+    (folder := tmp_path / "in").mkdir()
+    (folder / "a.csv").write_text("id,text\n007,abc\n")
+    (folder / "b.csv").write_text("id;text\n008;\n009;de\n")
+    assert pq.read_table(await mapped("measure", folder, output_format="parquet", scale=10)).to_pydict() == {
+        "id": ["007", "008", "009"],
+        "text": ["abc", "", "de"],
+        "output": [30, None, 20],
+        "error": [None, "b.csv, line 2: the row has no value for 'text'", None],
+    }
+
+
+async def test_the_rows_of_a_blocking_task_of_lists_fail_alone(tmp_path, mapped):
+    source = write_texts(tmp_path / "in.jsonl", ["bad", *TEXTS])
+    assert outputs(await mapped("shout_all", source)) == [None, *SHOUTED]
+
+
+async def test_files_reach_the_task_from_a_column_and_as_an_input(tmp_path, mapped):
+    for name, text in {"a": "hi", "end": "!", "list.csv": f"path\n{tmp_path / 'a'}\n"}.items():
+        (tmp_path / name).write_text(text)
+    runner = flyte.with_runcontext(mode="local", raw_data_path=str(tmp_path / "raw"))
+    run = await runner.run.aio(tasks.drive_files, *(File(path=str(tmp_path / name)) for name in ("list.csv", "end")))
+    assert Path(run.outputs()[0].path).read_text().endswith(",HI!,\n")
+
+
+async def test_a_retried_shard_keeps_its_finished_rows(mapped, source):
+    tasks.outages.append("row 35")
+    assert outputs(await mapped("shout", source, max_shards=1)) == SHOUTED
+    assert not tasks.outages
+    assert sorted(tasks.seen) == sorted(TEXTS)
+
+
+async def test_a_later_run_resumes_from_a_named_state_unless_the_job_differs(tmp_path, mapped, source):
+    tasks.outages.append("row 35")
+    arguments = {"state": str(tmp_path / "state"), "max_shards": 1}
+    with pytest.raises(Exception, match="the GPU is gone"):
+        await mapped("measure", source, **arguments)
+    tasks.seen.clear()
+    assert outputs(await mapped("measure", source, **arguments | {"shard_rows": 7})) == list(map(len, TEXTS))
+    assert "row 35" in tasks.seen
+    assert set(tasks.seen).isdisjoint(TEXTS[:25])
+    assert outputs(await mapped("measure", source, scale=0, **arguments)) == [0] * len(TEXTS)
+
+
+async def test_errors_are_counted_across_shards(tmp_path, mapped):
+    with pytest.raises(Exception, match="3 rows have failed"):
+        await mapped("shout", write_texts(tmp_path / "in.jsonl", ["bad", "a"] * 3), shard_rows=2, max_errors=2)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"), [({"column": "body"}, "its columns are 'text'"), ({"colour": 1}, "'colour'")]
+)
+async def test_a_job_that_cannot_work_starts_no_shard(tmp_path, mapped, source, arguments, message):
+    with pytest.raises(Exception, match=message):
+        await mapped("measure", source, state=str(tmp_path / "state"), **arguments)
+    assert not (tmp_path / "state").exists()
+
+
+async def test_outside_a_task_it_points_to_run_file(source):
+    with pytest.raises(RuntimeError, match="use run_file"):
+        await map_file(tasks.shout, File(path=str(source)), column="text")
+
+
+def test_a_shard_asks_for_the_same_pods_as_its_task_and_is_never_cached():
+    context = SerializationContext(version="v1", root_dir=Path(tasks.__file__).parent)
+    own, shard = (
+        flyte.extras.serialize(each, context).task_template for each in (tasks.shout, shard_task(tasks.shout))
+    )
+    assert (shard.type, shard.custom, shard.metadata.retries) == ("actor", own.custom, own.metadata.retries)
+    assert (own.metadata.discoverable, shard.metadata.discoverable) == (True, False)
+
+
+async def test_shards_run_on_the_real_runtimes(tmp_path, mapped, source):
+    await mapped("shout", source, state=str(tmp_path / "state"), shard_rows=25)
+    (parts,) = (tmp_path / "state").glob("*/parts/*")
+    for part in parts.iterdir():
+        part.unlink()
+    first, second = (
+        {"shard": str(shard), "parts": str(parts), "retry_errors": False, "max_errors": None}
+        for shard in (tmp_path / "state").glob("*/shards/*")
+    )
+    with contextlib.closing(Cluster(tmp_path, tasks)) as cluster:
+        action, log = await cluster.run_alone(shard_task(tasks.shout), **first)
+        assert await action.output() == 0, log
+        async with Pod(cluster) as pod:
+            assert await (await pod.run(shard_task(tasks.shout), **second)).output() == 0
+
+    tasks.seen.clear()
+    assert outputs(await mapped("shout", source, state=str(tmp_path / "state"))) == SHOUTED
+    assert not tasks.seen
