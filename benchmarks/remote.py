@@ -89,7 +89,7 @@ async def generate(worker, requests):
 
 
 async def measure_chat(rounds):
-    table.heading(f"The CPU chat mix, {CPU_REQUESTS} requests, {CPU_SLOTS} slots, median of {rounds}")
+    table.heading(f"The CPU chat mix, {CPU_REQUESTS} requests, {CPU_SLOTS} slots, {rounds} rounds in turns")
     mix = chat_mix(CPU_REQUESTS)
     async with served("llm") as client, llm:
         times = {llm: [], client: []}
@@ -98,17 +98,18 @@ async def measure_chat(rounds):
         for round_ in range(rounds):
             for worker in list(times)[:: -1 if round_ % 2 else 1]:  # so that drift favours neither
                 times[worker].append(await seconds(generate(worker, reworded(mix, round_))))
-    here, there = (output_tokens(mix) / statistics.median(each) for each in times.values())
+    here, there = (output_tokens(mix) / statistics.mean(each) for each in times.values())
     table.figure("in process", here, "tokens/s")
     table.figure("served", there, "tokens/s")
     table.ratio("served against in process", there / here, at_least=0.95)
+    table.figure("noise: the slowest round in process over the fastest", max(times[llm]) / min(times[llm]), "x")
 
 
 def main(arguments=()):
     parts = {"noop": measure_noop, "chat": measure_chat}
     parser = argparse.ArgumentParser()
     parser.add_argument("parts", nargs="*", default=list(parts))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=4)
     chosen = parser.parse_args(arguments)
     for part in chosen.parts:
         asyncio.run(parts[part](chosen.rounds))

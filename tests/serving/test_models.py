@@ -28,7 +28,7 @@ from tests.serving.servers import Served, eventually, until
 from tests.tiny_models import MAX_LEN, save_tiny, save_tiny_adapter, tiny_model, tiny_tokenizer
 
 MESSAGES = [{"role": "user", "content": "the quick fox"}]
-LONG = {"max_tokens": 400, "ignore_eos": True}
+LONG = {"max_tokens": 250, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
@@ -207,6 +207,7 @@ async def test_our_client_gets_what_the_llm_gives_in_process(llm, monkeypatch):
     async with client_of(llm, monkeypatch) as client:
         there, here = [await w.map(rows, return_exceptions=True, exclusive=True) for w in (client, llm.worker)]
         assert repr(there) == repr(here) and isinstance(there[-1], RecordError)
+        assert client.stats.total_output_tokens == sum(len(completion.token_ids) for completion in there[:4])
         assert await client.run("a", adapter="pirate", max_tokens=8) != await client.run("a", max_tokens=8)
         with pytest.raises(RecordError, match="--allow-adapter"):
             await client.run("a", adapter="another")

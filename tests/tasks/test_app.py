@@ -13,8 +13,8 @@ import pytest
 from flyte.models import CodeBundle, SerializationContext
 
 from flyteplugins.batching import BatchFunction, Worker, worker_app
-from tests.examples.running import BIN, flyte_run
-from tests.serving.servers import free_port, is_ready, server_process, until
+from tests.examples.running import BIN, flyte_run, run
+from tests.serving.servers import SERVE, free_port, is_ready, server_process, until
 
 PIPELINE = """
 import asyncio, os
@@ -72,7 +72,7 @@ def test_the_pods_command_finds_the_app_and_starts_only_with_a_token(pipeline, c
     env = {"FLYTECTL_CONFIG": str(pod / "config.yaml"), "HOME": str(pod), "PYTHONPATH": str(pod)}
 
     refused = subprocess.run([BIN / program, *arguments], cwd=pod, env=os.environ | env, capture_output=True, text=True)
-    assert refused.returncode != 0 and "allow_unauthenticated=True" in refused.stderr
+    assert refused.returncode != 0 and "allow_unauthenticated=True" in refused.stdout + refused.stderr
 
     env["FLYTE_BATCHING_TOKEN"] = "sesame"
     with server_process(BIN / program, *arguments, log=pod / "log", cwd=pod, env=env) as process:
@@ -83,9 +83,47 @@ def test_the_pods_command_finds_the_app_and_starts_only_with_a_token(pipeline, c
         assert process.wait(60) == 0
 
 
+FILES = """
+import flyte
+from flyte.io import File
+from flyteplugins.batching import batched_task
+
+env = flyte.TaskEnvironment("files")
+
+async def download(file: File) -> str:
+    with open(await file.download()) as opened:
+        return opened.read()
+
+async def upload(text: str) -> File:
+    file = File.new_remote()
+    async with file.open("wb") as opened:
+        await opened.write(text.encode())
+    return file
+
+@batched_task(env, prepare=download, finish=upload)
+def shout(text: list[str]) -> list[str]:
+    return [each.upper() for each in text]
+
+@env.task
+async def main() -> str:
+    return await download(await shout(await upload("through the server")))
+"""
+
+
+def test_served_hooks_download_and_upload_in_the_tasks_raw_data_path_if_it_is_allowed(tmp_path):
+    (tmp_path / "files.py").write_text(FILES)
+    run_main = BIN / "flyte", "run", "--local", f"--raw-data-path={tmp_path}/raw", "files.py", "main"
+    serve = *SERVE, "files:shout", "--port=0", f"--allow-uri={tmp_path}/raw"
+    with server_process(*serve, log=tmp_path / "log", cwd=tmp_path) as process:
+        assert "THROUGH THE SERVER" in run(*run_main, cwd=tmp_path, env={"FLYTE_BATCHING_URL_SHOUT": process.url})
+        elsewhere = {"records": [f"{tmp_path}/raw/a"], "handling": {"upload_prefix": f"{tmp_path}/elsewhere"}}
+        assert "finish can't upload" in httpx.post(f"{process.url}/v1/run", json=elsewhere).text
+        assert httpx.get(f"{process.url}/health").json()["concurrency"]["calls"] == 1
+
+
 def test_it_names_the_app_after_its_worker_and_passes_options_on():
     scaling = flyte.app.Scaling(replicas=(1, 2))
-    app = worker_app(Worker(BatchFunction(sorted), name="My_Model"), gpu="L4:1", scaling=scaling)
+    app = worker_app(Worker(BatchFunction(lambda batch: batch), name="My_Model"), gpu="L4:1", scaling=scaling)
     assert (app.name, app.resources.gpu, app.scaling) == ("my-model", "L4:1", scaling)
     assert "[serve]" in repr(app.image._layers)
 
@@ -100,4 +138,4 @@ def test_it_names_the_app_after_its_worker_and_passes_options_on():
 )
 def test_arguments_that_cannot_work_are_refused(name, options, named):
     with pytest.raises((TypeError, ValueError), match=named):
-        worker_app(Worker(BatchFunction(sorted), name=name), **options)
+        worker_app(Worker(BatchFunction(lambda batch: batch), name=name), **options)

@@ -13,6 +13,7 @@ from ..engines.llm.engine import LLMEngine
 from ..engines.remote.failures import describe
 from ..engines.remote.protocol import HEARTBEAT_S, LINES, Greeting
 from ..engines.remote.signature import Signature
+from ..engines.remote.uploads import uploading_to
 from ..errors import EngineError, RecordError
 from ..records import Row
 from ..worker import queue_of
@@ -30,6 +31,7 @@ class Handling(Body):
     stream: bool = False
     key: str | None = None
     costs: list[int | None] | None = None
+    upload_prefix: str | None = None
 
 
 class RunBody(Body):
@@ -49,11 +51,15 @@ class RunRoute:
         body = await read_body(http, RunBody)
         exact = _wants_lines(http)
         self._check(body, exact)
-        records, options = self._read(body, exact)
         handling = body.handling
-        submission = await self._desk.submit(
-            http, caller, records, options, costs=handling.costs, streams=handling.stream
-        )
+        try:
+            (records, options), prefix = self._read(body, exact), self._allowed(handling.upload_prefix)
+        except RecordError as error:
+            if not exact:
+                raise
+            records, options, prefix = [error] * len(body.records), {}, None  # or the client would seek a row at fault
+        async with uploading_to(prefix):
+            submission = await self._desk.submit(http, caller, records, options, handling.costs, handling.stream)
         if exact:
             return StreamingResponse(self._lines(submission), media_type=LINES)
         await submission.wait(raising=EngineError)  # an outage is no row's result
@@ -78,12 +84,7 @@ class RunRoute:
             "exclusive": stated.pop("exclusive", body.handling.exclusive),
             "key": stated.pop("key", body.handling.key),
         }
-        try:
-            options = self._read_options(stated, signature)
-        except RecordError as error:
-            if not exact:
-                raise
-            return [error] * len(body.records), {}  # a refusal would have the client look for the row at fault
+        options = self._read_options(stated, signature)
 
         def read_row(data: Any, own: dict[str, Any] | None) -> Any:
             try:
@@ -98,6 +99,17 @@ class RunRoute:
         options = signature.read_options(data, self._access.check_uri)
         return self._access.with_listed_adapter(options) if isinstance(self._engine, LLMEngine) else options
 
+    def _allowed(self, upload_prefix: str | None) -> str | None:
+        """A prefix that the operator did not list is an error only where the results are files."""
+        if upload_prefix is not None:
+            try:
+                self._access.check_uri(upload_prefix)
+            except RecordError as error:
+                if self._signatures[True].result.holds_files:
+                    raise RecordError(f"finish can't upload to the task's raw data path: {error}") from error
+                return None
+        return upload_prefix
+
     def _result(self, entry: Entry, exact: bool) -> bytes:
         error = entry.error
         if error is None:
@@ -108,6 +120,7 @@ class RunRoute:
         return json.dumps({"error": describe(error, exact=exact)}).encode()
 
     async def _lines(self, submission: Submission) -> AsyncIterator[bytes]:
+        # Sent before any row runs, so that a client can tell a server that its rows killed from one that was down.
         yield b'{"greeting":%b}\n' % json.dumps(dataclasses.asdict(self._greeting())).encode()
         while submission.unseen:
             text, ended = await submission.progress(HEARTBEAT_S)

@@ -9,6 +9,7 @@ from fastapi import Request
 
 from ..core.callers import acting_as
 from ..core.entries import Entry
+from ..core.queue import Queue
 from ..core.requests import add_or_refuse
 from ..core.traces import Trace, traces
 from ..engines.remote.protocol import CALLER_HEADER
@@ -26,18 +27,23 @@ class Progress(NamedTuple):
 
 
 class Submission:
-    """Rows in the worker's queue."""
+    """Rows for the worker's queue. They enter it when they are first waited for."""
 
-    def __init__(self, entries: list[Entry], trace: Trace) -> None:
+    def __init__(self, queue: Queue, entries: list[Entry], trace: Trace) -> None:
         self.entries = entries
         self.trace = trace
         self.unseen = len(entries)
+        self._queue = queue
+        self._is_queued = False
         self._text: list[str] = []
         self._ended: list[Entry] = []
         self._changed = asyncio.Event()
 
     async def progress(self, timeout_s: float | None = None) -> Progress:
         """Waits for some, for at most `timeout_s`."""
+        if not self._is_queued:
+            self._is_queued = True
+            add_or_refuse(self._queue, self.entries)  # no wait for room: the rows are in memory, and 429 pushes back
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
                 await self._changed.wait()
@@ -53,6 +59,11 @@ class Submission:
             for entry in (await self.progress()).ended:
                 if isinstance(entry.error, raising):
                     raise Refusal.of(entry.error)
+
+    def withdraw(self) -> None:
+        """Cancel the rows that have not ended."""
+        self._is_queued = True  # or a route that has yet to see its cancellation could still queue them
+        self._queue.cancel(self.entries)
 
     def headers(self) -> dict[str, str]:
         timing = {"server-timing": f"wait;dur={self.trace.wait_s * 1000:.3f}"}
@@ -93,7 +104,6 @@ class Desk:
         caller: str,
         records: Sequence[Any],
         options: dict[str, Any],
-        *,
         costs: Sequence[int | None] | None = None,
         streams: bool = False,
     ) -> Submission:
@@ -110,14 +120,13 @@ class Desk:
                 entry.block = 0
             return entry
 
-        submission = Submission([entry_for(*row) for row in enumerate(records)], seen[0])
+        submission = Submission(queue, [entry_for(*row) for row in enumerate(records)], seen[0])
         request.on_end, request.on_text = submission.on_end, submission.on_text if streams else None
 
-        def withdraw() -> None:
+        def clean_up() -> None:
             request.on_end = request.on_text = None
-            queue.cancel(submission.entries)
+            submission.withdraw()
             self._metrics.traced(submission.trace)
 
-        http.state.cleanup.callback(withdraw)
-        add_or_refuse(queue, submission.entries)  # nothing waits for room: the rows are in memory, and 429 pushes back
+        http.state.cleanup.callback(clean_up)
         return submission

@@ -106,7 +106,7 @@ async def test_keys_and_stated_costs_shape_the_servers_batches(connect):
     held = Held()
     held.release.set()
     _, client = connect(held, target_batch_cost=10)
-    await asyncio.gather(*await client.submit_batch("a b c d".split(), estimated_cost=[5, 5, 9, 9]))
+    await asyncio.gather(*await client.submit_batch(list("abcd"), estimated_cost=[5, 5, 9, 9]))
     await asyncio.gather(*[await client.submit(number, key=number % 2) for number in range(4)])
     assert held.calls[:3] == [["a", "b"], ["c"], ["d"]]
     assert all(len({number % 2 for number in call}) == 1 for call in held.calls[3:])
@@ -169,6 +169,13 @@ async def test_a_trace_tells_who_shared_the_call_at_the_server(connect):
     held.release.set()
     await asyncio.gather(first, ours, theirs)
     assert (seen[0].requests, seen[0].rows) == (2, 3) and seen[0].wait_s > 0
+
+
+async def test_a_trace_counts_the_rows_of_a_call_and_not_of_an_http_request(connect):
+    _, client = connect(echo, max_batch_size=4)
+    with traces() as seen:
+        await client.map(range(100))
+    assert seen[0].rows == 4
 
 
 async def test_it_waits_out_a_full_queue(connect):

@@ -29,6 +29,7 @@ class Codec:
 
     def __init__(self, annotation: Any, role: str, *, exact: bool, strict: bool, expected: str | None = None) -> None:
         self._role, self._exact, self._strict, self._expected = role, exact, strict, expected
+        self.holds_files = False
         config: Any = {
             "ser_json_bytes": "base64",
             "val_json_bytes": "base64",
@@ -79,6 +80,7 @@ class Codec:
         wrapped = schema["schema"].get("cls") if schema.get("type") == "function-after" else None
         cls = wrapped if file_kind(wrapped) else schema.get("cls")
         if file_kind(cls):
+            self.holds_files = True
             return _custom(schema, lambda data, check_uri: _read_file(cls, data, check_uri), uri_of)
         if kind := array_kind(cls):
             write = tagged if self._exact else _plain

@@ -9,6 +9,7 @@ from typing import Any
 
 from ...core.settings import Settings
 from ..base import Engine, Runner
+from ..batch_function import BatchFunction
 from .link import Link, Unavailable
 from .protocol import Greeting
 from .runner import RemoteRunner
@@ -26,6 +27,7 @@ class RemoteEngine(Engine):
 
     def __init__(self, url: str, local: Engine) -> None:
         self.streams = local.streams
+        self.has_hooks = isinstance(local, BatchFunction) and local.function("finish") is not None
         self._url = url
         self._local = local
 
@@ -47,7 +49,8 @@ class RemoteEngine(Engine):
         return {"max_batch_size": greeting.max_batch_size, "prefetch_batches": batches}
 
     def load(self, settings: Settings) -> Runner:
-        return RemoteRunner(Link(self._url, self.fingerprint), Signature(self._local, exact=True), self._greeting)
+        link, signature = Link(self._url, self.fingerprint), Signature(self._local, exact=True)
+        return RemoteRunner(link, signature, self._greeting)
 
     async def _greet(self) -> Greeting:
         link, since, attempts = Link(self._url, self.fingerprint), time.monotonic(), itertools.count()

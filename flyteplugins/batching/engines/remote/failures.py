@@ -25,7 +25,7 @@ def describe(error: BaseException, *, exact: bool) -> dict[str, Any]:
 def rebuild(described: dict[str, Any]) -> Exception:
     """The nearest class that this process has already imported. No constructor runs."""
     message = described["message"]
-    states = [((message,), {})]
+    states: list[Any] = [((message,), {})]
     with contextlib.suppress(KeyError, ImportError):
         states.insert(0, untagged(described["state"], any_uri))
     for cls in _known(described["classes"]):

@@ -46,7 +46,7 @@ def uris_in(value: Any) -> Iterator[str]:
         if name := getattr(value, "name", None):
             yield f"{uri}/{name}"  # a download is stored under this name
     elif _flyte_bases(type(value)):
-        yield from (str(uri) for field in ("uri", "remote_path") if (uri := getattr(value, field, None)))
+        yield from (str(place) for field in ("uri", "remote_path") if (place := getattr(value, field, None)))
     else:
         for part in _parts(value):
             yield from uris_in(part)

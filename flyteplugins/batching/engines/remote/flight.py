@@ -9,6 +9,7 @@ from ...core.continuous import Feed
 from ...core.entries import Entry
 from ...core.faults import as_engine_error
 from ...errors import EngineError, RecordError
+from ...records import Completion
 from ..functions import digest
 from .codec import Codec
 from .failures import rebuild
@@ -18,15 +19,16 @@ _MOST_LOSSES = 5
 
 
 class Parcel(NamedTuple):
-    """A prepared record: its JSON, that of its options, and its cost if its caller stated one."""
+    """A prepared record: its JSON, that of its options, its cost if stated, and where `finish` may upload for it."""
 
     record: bytes
     options: bytes
     cost: int | None
+    upload_prefix: str | None
 
 
 class Flight:
-    """The entries share their caller, their key and whether they are exclusive. One that streams is alone."""
+    """The entries share their caller, key, upload prefix and exclusiveness. One that streams is alone."""
 
     def __init__(self, entries: list[Entry], caller: str, link: Link, results: Codec, feed: Feed) -> None:
         self.unanswered = dict.fromkeys(entries)
@@ -34,6 +36,8 @@ class Flight:
         self._traces = {
             entry.request: (trace, trace.wait_s) for entry in entries if (trace := entry.request.trace) is not None
         }
+        self._entries = entries
+        self._output_tokens = 0
         self._text = ""
         self._losses = 0
 
@@ -44,7 +48,7 @@ class Flight:
     async def run(self) -> None:
         """Ends every entry, whatever happens."""
         try:
-            await self._deliver(list(self.unanswered))
+            await self._deliver(self._entries)
         except Exception as cause:
             error = as_engine_error(cause, f"the answer of the server at {self._link.url} can't be read")
             for entry in list(self.unanswered):
@@ -110,9 +114,19 @@ class Flight:
                     values.append((entry, self._results.read(result["value"])))
             except RecordError as error:
                 self._fail(entry, error)
-        self._feed.finish(values)
-        for entry, _ in values:
+        for entry, value in values:
             del self.unanswered[entry]
+            self._output_tokens += len(value.token_ids) if isinstance(value, Completion) else 0
+        if not self.unanswered:
+            self._count_as_step()
+        self._feed.finish(values)
+
+    def _count_as_step(self) -> None:
+        """In the stats, but not in the traces, which tell of the server's calls."""
+        shared = [(trace, trace.requests, trace.rows) for trace, _ in self._traces.values()]
+        self._feed.stepped(self._entries, sum(entry.cost for entry in self._entries), self._output_tokens)
+        for trace, requests, rows in shared:
+            trace.requests, trace.rows = requests, rows
 
     def _fail(self, entry: Entry, error: Exception) -> None:
         del self.unanswered[entry]
@@ -120,10 +134,13 @@ class Flight:
 
     def _note_trace(self, there: dict[str, Any]) -> None:
         """The server's times run from when the flight arrived, and its count takes the flight for one request."""
+        if not self._traces:
+            return
+        requests = min(there["requests"] + len({entry.request for entry in self._entries}) - 1, there["rows"])
         for trace, waited_here_s in self._traces.values():
             if trace.wait_s == waited_here_s:
                 trace.wait_s += there["wait_s"]
-            trace.requests, trace.rows = max((trace.requests, trace.rows), (there["requests"], there["rows"]))
+            trace.requests, trace.rows = max((trace.requests, trace.rows), (requests, there["rows"]))
             if trace.time_to_first_token_s is None and there["time_to_first_token_s"] is not None:
                 trace.time_to_first_token_s = waited_here_s + there["time_to_first_token_s"]
 
@@ -141,6 +158,7 @@ def _body(entries: list[Entry]) -> bytes:
         "exclusive": first.request.exclusive,
         "stream": first.streams,
         "key": None if first.key is None else digest(first.key),
+        "upload_prefix": parcels[0].upload_prefix,
         "costs": costs if any(cost is not None for cost in costs) else None,
     }
     return b'{%b,"handling":%b}' % (b",".join(fields), json.dumps(handling).encode())

@@ -15,6 +15,7 @@ from .flight import Flight, Parcel
 from .link import Link
 from .protocol import MAX_BODY_BYTES, MAX_ROWS, Greeting
 from .signature import Signature
+from .uploads import upload_prefix
 
 _FLIGHT_BYTES = 4 * 2**20
 _TOP_UP_EVERY_S = 0.02
@@ -43,7 +44,8 @@ class RemoteRunner(ContinuousRunner):
             if (size := len(record) + len(options)) > MAX_BODY_BYTES - _ENVELOPE_BYTES:
                 return RecordError(f"the record is {size:,} bytes of JSON; a server takes {MAX_BODY_BYTES:,}")
             stated = None if entry.cost == UNKNOWN_COST else entry.cost
-            return Prepared(Parcel(record, options, stated), cost=stated or 0)
+            prefix = upload_prefix(entry.request.context)
+            return Prepared(Parcel(record, options, stated, prefix), cost=stated or 0)
 
         return list(map(pack, entries))
 
@@ -79,7 +81,6 @@ class RemoteRunner(ContinuousRunner):
     def _send(self, admitted: list[Entry], feed: Feed) -> None:
         for caller, group in self._grouped(admitted):
             for entries in _within_limits(group):
-                feed.stepped(entries, sum(entry.cost for entry in entries), 0)
                 flight = Flight(entries, f"{self._name}-{caller:x}", self._link, self._signature.result, feed)
                 self._flights[task := asyncio.create_task(flight.run())] = flight
                 task.add_done_callback(self._flights.pop)
@@ -90,13 +91,14 @@ class RemoteRunner(ContinuousRunner):
         Bare asyncio tasks with one record each, as `gather` makes by the thousand, travel as one caller.
         """
         rows = Counter(entry.request.caller for entry in admitted)
-        groups: defaultdict[tuple[int, Hashable, Hashable], list[Entry]] = defaultdict(list)
+        groups: defaultdict[tuple[int, Hashable], list[Entry]] = defaultdict(list)
         for entry in admitted:
             request = entry.request
             is_pooled = isinstance(request.caller, asyncio.Task) and rows[request.caller] == 1
             is_apart = request.exclusive or entry.streams or self._greeting.counts_requests
-            groups[0 if is_pooled else hash(request.caller), entry.key, request if is_apart else None].append(entry)
-        return [(caller, entries) for (caller, _, _), entries in groups.items()]
+            shared = entry.key, entry.record.upload_prefix, request if is_apart else None
+            groups[0 if is_pooled else hash(request.caller), shared].append(entry)
+        return [(caller, entries) for (caller, _), entries in groups.items()]
 
 
 def _within_limits(entries: list[Entry]) -> Iterator[list[Entry]]:

@@ -25,7 +25,8 @@ class Signature:
     def __init__(self, engine: Engine, *, exact: bool) -> None:
         record: Any = Any
         result: Any = Any
-        expected, options = None, {}
+        options: dict[str, Any] = {}
+        expected = None
         if isinstance(engine, BatchFunction):
             record, options, result = _annotations(engine)
         elif isinstance(engine, LLMEngine):
