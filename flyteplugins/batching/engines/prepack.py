@@ -1,6 +1,7 @@
 """Linear layers whose weights are laid out once, which on a CPU is much faster than doing so in every call."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import nn
@@ -17,12 +18,12 @@ Packed = tuple[Callable[[torch.Tensor], torch.Tensor], Callable[[], torch.Tensor
 class PackedLinear(nn.Linear):
     """For inference only. It is an `nn.Linear` so that peft can wrap it, and its copies share the packed weight."""
 
-    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, packed: Packed | None = None) -> None:
         nn.Module.__init__(self)
         self.out_features, self.in_features = weight.shape
-        weight, bias = weight.detach().contiguous(), None if bias is None else bias.detach().clone()
-        self.register_parameter("bias", None if bias is None else nn.Parameter(bias, requires_grad=False))
-        self._multiply, self._unpack = (_in_half if _fits_half(weight) else _by_onednn)(weight, bias)
+        self.register_parameter("bias", None if bias is None else nn.Parameter(bias.clone(), requires_grad=False))
+        self._dtype = weight.dtype
+        self._multiply, self._unpack = packed or pack(weight, bias)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self._multiply(x)
@@ -32,22 +33,38 @@ class PackedLinear(nn.Linear):
         """A plain copy, for the few models that read their layers' weights."""
         return self._unpack()
 
+    @contextlib.contextmanager
+    def weightless(self) -> Iterator[None]:
+        """Show a weight of zeros, for code that only asks for its shape, dtype and device: unpacking is slow."""
+        zeros = torch.zeros((), dtype=self._dtype).expand(self.out_features, self.in_features)
+        unpack, self._unpack = self._unpack, lambda: zeros
+        try:
+            yield
+        finally:
+            self._unpack = unpack
+
 
 def prepack(model: nn.Module) -> None:
     """Replace the model's plain linear layers with packed ones where possible. It can't be moved afterwards."""
     for parent in [module for module in model.modules() if next(module.children(), None) is not None]:
         for name, child in list(parent.named_children()):
-            if type(child) is nn.Linear and _can_pack(child.weight):
+            if type(child) is nn.Linear and can_pack(child.weight):
                 setattr(parent, name, PackedLinear(child.weight, child.bias))
-            elif type(child) is Conv1D and _can_pack(child.weight):  # GPT-2's linear layer
+            elif type(child) is Conv1D and can_pack(child.weight):  # GPT-2's linear layer
                 setattr(parent, name, PackedLinear(child.weight.T, child.bias))
 
 
-def _can_pack(weight: torch.Tensor) -> bool:
+def can_pack(weight: torch.Tensor) -> bool:
+    """Whether this build of torch packs such a weight."""
     if weight.device.type != "cpu" or not torch.backends.mkldnn.is_available():
         return False
     bfloat16 = weight.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     return weight.dtype == torch.float32 or bool(bfloat16)
+
+
+def pack(weight: torch.Tensor, bias: torch.Tensor | None) -> Packed:
+    weight, bias = weight.detach().contiguous(), None if bias is None else bias.detach().clone()
+    return (_in_half if _fits_half(weight) else _by_onednn)(weight, bias)
 
 
 def _by_onednn(weight: torch.Tensor, bias: torch.Tensor | None) -> Packed:

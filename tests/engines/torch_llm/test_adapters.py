@@ -31,6 +31,12 @@ def test_adapters_and_the_base_run_together_and_never_share_a_page(build, tmp_pa
         assert worker.stats.avg_batch_size == 1
 
 
+def test_an_adapter_that_reads_the_base_weights_finds_them(tmp_path):
+    adapted = save_tiny_adapter(tmp_path, tiny_model(), use_dora=True)
+    with worker_for(tiny_model()) as worker:
+        assert worker.run_sync(PROMPT, adapter=tmp_path, max_tokens=8).token_ids == greedy(adapted, PROMPT, 8)
+
+
 def test_an_adapter_is_loaded_once_and_only_the_latest_are_kept(tmp_path, monkeypatch):
     monkeypatch.setattr(adapters, "_KEPT_LOADED", 1)
     for name in "ab":

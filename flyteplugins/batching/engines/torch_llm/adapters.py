@@ -1,6 +1,7 @@
 """LoRA adapters, each applied by peft to a twin of the model, so that the base is never touched."""
 
 import asyncio
+import contextlib
 import functools
 import threading
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from typing import Any
 from ...core.faults import is_out_of_memory
 from ...errors import RecordError, needs_extra
 from ..llm.adapters import adapter_folder
+from ..prepack import PackedLinear
 from .models import twin
 
 _KEPT_LOADED = 16
@@ -63,8 +65,13 @@ def _apply(base: Any, name: str, folder: str) -> Adapter:
             raise ValueError("it replaces weights of the base; merge it into the model instead")
         if getattr(config, "alora_invocation_tokens", None) or config.layer_replication:
             raise ValueError("activated LoRA and replicated layers are not supported")
-        adapted = peft.PeftModel(twin(base), config, autocast_adapter_dtype=False)
-        outcome: Any = peft.set_peft_model_state_dict(adapted, weights)
+        model = twin(base)
+        with contextlib.ExitStack() as stack:
+            for layer in model.modules():
+                if isinstance(layer, PackedLinear):
+                    stack.enter_context(layer.weightless())
+            adapted = peft.PeftModel(model, config, autocast_adapter_dtype=False)
+            outcome: Any = peft.set_peft_model_state_dict(adapted, weights)
         if strays := [*outcome.unexpected_keys, *(key for key in outcome.missing_keys if "lora_" in key)]:
             raise ValueError(f"its layers are not the model's, such as {strays[0]}")
     except Exception as error:

@@ -8,12 +8,12 @@ import torch
 from ...core.faults import is_out_of_memory
 from ...core.settings import Settings
 from ..base import Runner
-from ..prepack import prepack
 from ..torch_setup import host_memory, running_on
 from .attention import IMPLEMENTATION, Shape, UnpageableError, probe
 from .check import CHECK_LIMITS, CHECK_PAGES, Reference
 from .decoder import KernelDecoder, Limits, new_decoder, page_bytes
 from .engine import TorchLLM
+from .fusing import fuse
 from .graphs import accelerate
 from .jobs import Preparer
 from .models import load_model, max_length, rotary_switch, twin
@@ -45,10 +45,12 @@ def load(engine: TorchLLM, settings: Settings) -> Runner:
             length=max(length, CHECK_LIMITS.length),
         )
         pages = _cache_pages(engine, model, shape, limits)
-        prepack(model)
+        fuse(model)
         decoder = new_decoder(model, shape, limits, pages)
         if isinstance(decoder, KernelDecoder) and model.device.type == "cuda":
             accelerate(decoder, reference)
+        else:
+            reference.check(decoder)
     return PagedRunner(decoder, Preparer(engine, model, tokenizer, length, capacity=decoder.pages * PAGE), settings)
 
 
