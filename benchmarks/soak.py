@@ -71,7 +71,7 @@ def call(worker, caller, memory):
 def soak():
     heading(f"Soak: {CALLERS * ROUNDS * ROWS:,} records from {CALLERS} threads, half of them on ever new loops")
     memory = []
-    with Worker(BatchFunction(unreliable)) as worker, ThreadPoolExecutor(CALLERS) as pool:
+    with Worker(BatchFunction(unreliable, cost=lambda record: 1)) as worker, ThreadPoolExecutor(CALLERS) as pool:
         endings = sum(pool.map(lambda caller: call(worker, caller, memory), range(CALLERS)), Counter())
     stats = worker.stats
     assert endings.total() == stats.total_submitted == stats.total_completed + stats.total_cancelled

@@ -28,7 +28,7 @@ class Gate:
 
     def open(self):
         self._shut = False
-        self._passes.release(10)
+        self._passes.release(100)
 
     async def reached(self, calls=1):
         await until(lambda: len(self.batches) >= calls)

@@ -9,13 +9,14 @@ import threading
 from collections.abc import AsyncGenerator, AsyncIterable, Coroutine, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
-from .core.batchers import ALIASES, costs_for, without_aliases
+from .core.batchers import costs_for
 from .core.callers import acting_as, current_caller
 from .core.entries import NO_OPTIONS, Request
 from .core.faults import is_interruption
+from .core.keys import snapshot
 from .core.queue import Queue
 from .core.requests import MakeEntry, imap_all, map_all, stream_one, submit_all, ticket_for, wait_for_room
-from .core.settings import Settings
+from .core.settings import ALIASES, Settings, without_aliases
 from .core.stats import BatchStats
 from .core.threads import blocking_callers, control
 from .engines.base import Engine
@@ -117,8 +118,9 @@ class Worker:
         queue = host.queue
         request = queue.request_for_one(exclusive, host.engine.has_hooks)
         cost = estimated_cost if estimated_tokens is None else estimated_tokens
-        options_key = None if isinstance(record, Row) else host.engine.check(options)
-        entry = make_entry(host, request, record, 0, options or NO_OPTIONS, options_key, key, cost)
+        kept = snapshot(options) if options else NO_OPTIONS
+        options_key = None if isinstance(record, Row) else host.engine.check(kept)
+        entry = make_entry(host, request, record, 0, kept, options_key, key, cost)
         ticket = ticket_for(queue, entry)
         if isinstance(entry.error, Exception):
             queue.refuse(entry, entry.error)

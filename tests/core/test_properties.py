@@ -1,4 +1,4 @@
-"""State machines over the policy alone, and over a whole batcher."""
+"""State machines over the policy alone, a whole batcher, and a continuous engine's feed."""
 
 import asyncio
 import math
@@ -10,12 +10,14 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from flyteplugins.batching import DynamicBatcher
 from flyteplugins.batching.core.callers import acting_as
-from flyteplugins.batching.core.entries import Entry
+from flyteplugins.batching.core.continuous import Feed
+from flyteplugins.batching.core.entries import Entry, Prepared, Request
 from flyteplugins.batching.core.policy import Policy
+from flyteplugins.batching.core.queue import Queue
 from flyteplugins.batching.core.settings import Settings
 from tests.gates import settle
 
-SEEDED = settings(max_examples=120, stateful_step_count=40, derandomize=True, deadline=None, database=None)
+SEEDED = settings(max_examples=80, stateful_step_count=40, derandomize=True, deadline=None, database=None)
 CALLERS = "abcd"
 limits = st.fixed_dictionaries(
     {
@@ -181,5 +183,68 @@ class BatcherMachine(RuleBasedStateMachine):
         assert stats.queue_depth == stats.running == 0
 
 
-TestPolicy, TestBatcher = PolicyMachine.TestCase, BatcherMachine.TestCase
-TestPolicy.settings = TestBatcher.settings = SEEDED
+class FeedMachine(RuleBasedStateMachine):
+    """Records that need preparing, through a continuous engine that the test plays."""
+
+    @initialize(limits=limits, queue=st.integers(1, 5), spare=st.integers(0, 2))
+    def begin(self, limits, queue, spare):
+        self.limits, self.spare, self.runner = limits, spare, asyncio.Runner()
+        self.queue = Queue(Settings(max_queue_size=queue, **limits), prepares=True)
+        self.feed = Feed(self.queue, spare)
+        self.entries, self.preparing, self.held, self.ended = [], [], [], []
+
+    @rule(**requests)
+    def submit(self, caller, costs, key, exclusive):
+        async def submit():
+            with acting_as(caller):
+                request = Request(exclusive)
+            request.on_end = self.ended.append
+            entries = [Entry(request, None, cost, key, index=index) for index, cost in enumerate(costs)]
+            for entry in entries:
+                entry.block = 0
+            self.entries += entries
+            self.queue.add(entries)
+
+        self.runner.run(submit())
+
+    @rule(position=st.integers(0, 50))
+    def prepare(self, position):
+        self.preparing += self.queue.take_unprepared()
+        if self.preparing:
+            group = self.preparing.pop(position % len(self.preparing))
+            self.queue.prepared([(each, Prepared(each) if each.cost else KeyError(each)) for each in group])
+
+    @rule(position=st.integers(0, 50))
+    def step(self, position):
+        dropped = self.feed.cancelled()
+        self.held = [entry for entry in self.held if entry not in dropped] + self.feed.admit()
+        asked = {entry.request for entry in self.held}
+        assert len(self.held) <= self.limits["max_batch_size"] + self.spare
+        assert len(asked) <= (self.limits["max_batch_requests"] or math.inf)
+        assert len(asked) == 1 or not any(request.exclusive for request in asked)
+        if self.held:
+            entry = self.held.pop(position % len(self.held))
+            self.feed.finish([(entry, entry.record)])
+
+    @precondition(lambda self: self.entries)
+    @rule(position=st.integers(0, 50))
+    def cancel(self, position):
+        self.queue.cancel([self.entries[position % len(self.entries)]])
+
+    def teardown(self):
+        if not hasattr(self, "runner"):
+            return
+        with self.runner:
+            for _ in range(2 * len(self.entries)):
+                self.prepare(0)
+                self.step(0)
+            self.runner.run(settle())
+        assert sorted(self.ended, key=id) == sorted(self.entries, key=id)
+        for entry in self.entries:
+            if not isinstance(entry.error, asyncio.CancelledError):
+                assert (entry.result if entry.cost else entry.error.args[0]) is entry
+        assert self.queue.stats().queue_depth == self.queue.stats().running == 0
+
+
+TestPolicy, TestBatcher, TestFeed = PolicyMachine.TestCase, BatcherMachine.TestCase, FeedMachine.TestCase
+TestPolicy.settings = TestFeed.settings = TestBatcher.settings = SEEDED

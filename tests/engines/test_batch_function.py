@@ -4,8 +4,10 @@ import functools
 import random
 import threading
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
+import pydantic
 import pytest
 
 from flyteplugins.batching import BatchFunction, RecordError, Row, Worker
@@ -25,6 +27,60 @@ async def test_options_reach_the_function_and_are_the_key_by_value():
     results = await Worker(BatchFunction(fn)).map([Row(0, style=style) for style in styles] + [0], style=1)
     assert [size for size, _ in results] == [2, 2, 2, 1, 2, 2, 1, 2]
     assert [style for _, style in results] == [*map(repr, styles), "1"]
+
+
+async def test_options_keep_the_value_that_they_had_when_submitted():
+    class Base(pydantic.BaseModel):
+        hidden: str = pydantic.Field(exclude=True)
+
+    worker = Worker(BatchFunction(lambda batch, style: [repr(style)] * len(batch)))
+    style, futures = Style([]), []
+    for tag in "ab":
+        style.tags.append(tag)
+        futures += [await worker.submit(0, style=style), await worker.submit(0, style=Base(hidden=tag))]
+    expected = ["Style(tags=['a'])", "Base(hidden='a')", "Style(tags=['a', 'b'])", "Base(hidden='b')"]
+    assert await asyncio.gather(*futures) == expected
+
+
+@pytest.mark.parametrize("role", ["prepare", "finish"])
+async def test_stalled_hooks_hold_up_nobody_and_are_cancelled_with_their_records(role, monkeypatch):
+    for module in ("closed", "preparing"):
+        monkeypatch.setattr(f"flyteplugins.batching.core.{module}.HOOK_STALLS_AFTER_S", 0.01)
+    stalled = set()
+
+    async def hook(record):
+        if record != "quick":
+            stalled.add(record)
+            try:
+                await asyncio.Event().wait()
+            finally:
+                stalled.remove(record)
+        return record
+
+    worker = Worker(BatchFunction(list, **{role: hook}), max_batch_size=2)
+    stalling = asyncio.gather(*map(worker.run, range(20)), return_exceptions=True)
+    await until(lambda: len(stalled) == 20)
+    assert await worker.run("quick") == "quick"
+    stalling.cancel()
+    await until(lambda: not stalled)
+
+
+async def test_one_callers_backlog_does_not_take_every_hook_thread():
+    slow = Gate(shut=True)
+    worker = Worker(BatchFunction(list, prepare=lambda record: record if record == "quick" else slow([record])))
+    hog = asyncio.create_task(worker.map(range(500)))
+    await slow.reached(32)
+    assert await worker.run("quick") == "quick"
+    hog.cancel()
+    slow.open()
+
+
+def test_a_partial_built_again_from_the_same_names_is_the_same_engine():
+    def identity(*arguments):
+        return BatchFunction(lambda batch, model: batch, load=functools.partial(dict, *arguments)).identity[2:]
+
+    assert identity("bert") == identity("bert") != identity("gpt")
+    assert identity([]) != identity([])
 
 
 async def test_unknown_and_missing_options_are_errors():
@@ -137,9 +193,13 @@ def test_the_fingerprint_follows_what_decides_the_answers_and_nothing_else():
     def fn(batch, model=None):
         return batch
 
+    (used := Gate())([1])
     one, same, other = lambda batch: batch, lambda batch: batch, lambda batch: batch[::-1]
     assert fingerprint(first) == fingerprint(fn, cost=len, padded=True)
     assert fingerprint(one) == fingerprint(same) != fingerprint(other)
     assert fingerprint(closure("a")) == fingerprint(closure("a")) != fingerprint(closure("b"))
     assert fingerprint(fn, load=functools.partial(open, "a")) != fingerprint(fn, load=functools.partial(open, "b"))
+    for a, b in [(Path("a"), Path("b")), ({"x": [1]}, {"x": [2]}), (Style(["a"]), Style(["b"])), (one, other)]:
+        assert fingerprint(closure(a)) == fingerprint(closure(a)) != fingerprint(closure(b))
+    assert fingerprint(Gate()) == fingerprint(Gate()) != fingerprint(used)
     assert fingerprint(fn, prepare=str) != fingerprint(fn, finish=str)

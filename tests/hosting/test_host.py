@@ -59,6 +59,39 @@ async def test_a_dead_engine_fails_its_waiters_and_is_loaded_again_unasked():
     assert await worker.run("next") == "next"
 
 
+async def test_a_dead_model_is_freed_before_the_next_loads_though_its_error_is_kept():
+    models = weakref.WeakSet()
+
+    def load():
+        assert not models
+        models.add(model := Gate())
+        return model
+
+    def fn(batch, model):
+        if "fatal" in batch:
+            raise EngineError("the model is gone")
+        return batch
+
+    worker = Worker(BatchFunction(fn, load=load))
+    with pytest.raises(EngineError) as kept:
+        await worker.run("fatal")
+    assert await worker.run("next") == "next"
+    assert "gone" in str(kept.value)
+
+
+async def test_closing_interrupts_an_async_call_that_nobody_waits_for(monkeypatch):
+    monkeypatch.setattr("flyteplugins.batching.core.drain._STOP_GRACE_S", 0.01)
+
+    async def endless(batch):
+        await asyncio.Event().wait()
+
+    async with Worker(BatchFunction(endless)) as worker:
+        future = await worker.submit(1)
+        await until(lambda: worker.stats.running)
+        future.cancel()
+    assert worker.health().state == "unloaded"
+
+
 async def test_a_poisoned_cuda_context_breaks_the_worker_for_good():
     def fn(batch):
         raise RuntimeError("CUDA error: device-side assert triggered")

@@ -62,6 +62,7 @@ def test_ctrl_c_ends_the_process(start, script):
 
 def test_a_forked_child_loads_its_own_engine_and_the_parent_goes_on(start):
     process = start("""
+threading.Thread(target=lambda: [worker.map_sync(range(50)) for _ in iter(int, 1)], daemon=True).start()
 if (child := os.fork()) == 0:
     os._exit(worker.run_sync("child") != os.getpid())
 print(os.waitpid(child, 0)[1], worker.run_sync("parent") == os.getpid())

@@ -11,7 +11,7 @@ from .faults import is_interruption
 from .keys import by_value
 from .queue import Queue
 from .requests import submit_all, ticket_for, wait_for_room
-from .settings import Mode, Settings
+from .settings import Mode, Settings, without_aliases
 from .stats import BatchStats
 
 RecordT = TypeVar("RecordT")
@@ -230,18 +230,6 @@ class TokenBatcher(DynamicBatcher[RecordT, ResultT]):
         return await self._submit(
             record, estimated_cost if estimated_tokens is None else estimated_tokens, key, exclusive
         )
-
-
-ALIASES = {
-    "token_estimator": "cost_estimator",
-    "target_batch_tokens": "target_batch_cost",
-    "default_token_estimate": "default_cost",
-}
-
-
-def without_aliases(settings: dict[str, Any]) -> dict[str, Any]:
-    plain = {name: value for name, value in settings.items() if name not in ALIASES}
-    return plain | {name: settings[alias] for alias, name in ALIASES.items() if settings.get(alias) is not None}
 
 
 def costs_for(records: Sequence[Any], stated: Sequence[int] | None) -> Sequence[int | None]:

@@ -1,10 +1,10 @@
 """The closed drain: a batch is chosen when the engine can take it, not before."""
 
+import asyncio
 import logging
 import math
 import threading
 import time
-import traceback
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,10 +12,10 @@ from typing import Any
 from ..errors import BrokenProcessError, CallTimeoutError, EngineError
 from .drain import Drain
 from .entries import ENDED, Entry
-from .faults import contained, is_out_of_memory, poisons_cuda
+from .faults import contained, for_caller, free_frames, is_out_of_memory, poisons_cuda
 from .pacing import MemoryBudget
 from .queue import Queue
-from .threads import STUCK_AFTER_S, control, start_here
+from .threads import HOOK_STALLS_AFTER_S, STUCK_AFTER_S, control, start_here
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class ClosedDrain(Drain):
         self._memory = MemoryBudget(queue.settings.target_batch_cost)
         self._choosing = threading.Lock()
         self._calls: set[_Call] = set()
-        self._finishing = 0
+        self._finishing: set[Entry] = set()
         self._give_up_at = math.inf
 
     def serve(self, run: Callable[[list[Entry]], Any]) -> None:
@@ -84,7 +84,7 @@ class ClosedDrain(Drain):
         """The next batch, or else the longest to wait before asking again."""
         queue, policy, settings = self._queue, self._queue.policy, self._settings
         with queue.lock:
-            if self.stopping or queue.paused or not policy.size or self._finishing >= settings.window:
+            if self.stopping or queue.paused or not policy.size or len(self._finishing) >= settings.window:
                 self._give_up_at = math.inf
                 return [], None
             now = time.monotonic()
@@ -114,7 +114,7 @@ class ClosedDrain(Drain):
             if (error := self._end(call, cost)) is None:
                 continue
             if out_of_memory := is_out_of_memory(error):
-                traceback.clear_frames(error.__traceback__)  # they hold the tensors
+                free_frames(error)
                 too_costly.append(cost)
                 one_is_too_large |= len(part) == 1
             can_split = out_of_memory or (self._settings.isolate_failures and not isinstance(error, EngineError))
@@ -160,7 +160,7 @@ class ClosedDrain(Drain):
             if self._finish is None:
                 queue.finish(zip(call.batch, results, strict=True))
             else:
-                self._finishing += len(results)
+                self._finishing.update(call.batch)
                 for entry, result in zip(call.batch, results, strict=True):
                     control.run(self._finish_one(self._finish, entry, result))
         return None
@@ -173,12 +173,17 @@ class ClosedDrain(Drain):
         return _one_each(call.results, len(call.batch))
 
     async def _finish_one(self, finish: Callable[[Entry, Any], Awaitable[Any]], entry: Entry, result: Any) -> None:
+        stalled = asyncio.get_running_loop().call_later(HOOK_STALLS_AFTER_S, self._stop_counting, entry)
         try:
             self._queue.finish([(entry, await finish(entry, result))])
         except Exception as error:
-            self._queue.fail([entry], error)
+            self._queue.fail([entry], for_caller(error))
+        stalled.cancel()
+        self._stop_counting(entry)
+
+    def _stop_counting(self, entry: Entry) -> None:
         with self._queue.lock:
-            self._finishing -= 1
+            self._finishing.discard(entry)
         self._queue.runnable.set()
 
 

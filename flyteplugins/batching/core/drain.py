@@ -3,11 +3,11 @@
 import asyncio
 from abc import ABC, abstractmethod
 
-from ..errors import BrokenProcessError, EngineError
+from ..errors import EngineError
 from .queue import Queue
 from .threads import Job
 
-_STOP_TIMEOUT_S = 60
+_STOP_GRACE_S = 5.0
 
 
 class Drain(ABC):
@@ -24,24 +24,25 @@ class Drain(ABC):
 
     async def watch(self, serving: Job) -> None:
         """Raise when the engine dies or stalls. When cancelled, ask it to stop and wait until it has."""
-        timeout_s = self._queue.settings.call_timeout_s
         try:
-            while not (await asyncio.wait([serving.done], timeout=timeout_s and min(timeout_s / 4, 1)))[0]:
-                if timeout_s and self.is_stalled(timeout_s):
-                    self._stop()
-                    raise await serving.time_out(timeout_s)
+            await self._until_done(serving)
         except asyncio.CancelledError:
             self._stop()
-            if not (await asyncio.wait([serving.done], timeout=_STOP_TIMEOUT_S))[0]:
-                raise BrokenProcessError(
-                    f"the engine is still in a call {_STOP_TIMEOUT_S} s after it was told to stop"
-                ) from None
-            await serving
+            patience = asyncio.get_running_loop().call_later(_STOP_GRACE_S, serving.interrupt)
+            await self._until_done(serving)
+            patience.cancel()
             raise
-        await serving
         if not self.stopping:
             raise EngineError("the engine stopped unasked")
         await asyncio.Event().wait()  # another lane stalled, and its watcher has the error to tell
+
+    async def _until_done(self, serving: Job) -> None:
+        timeout_s = self._queue.settings.call_timeout_s
+        while not (await asyncio.wait([serving.done], timeout=timeout_s and min(timeout_s / 4, 1)))[0]:
+            if timeout_s and self.is_stalled(timeout_s):
+                self._stop()
+                raise await serving.time_out(timeout_s)
+        await serving
 
     def _stop(self) -> None:
         self.stopping = True

@@ -83,6 +83,7 @@ class Entry:
         "future",
         "has_room",
         "index",
+        "interrupt",
         "key",
         "options",
         "queued_at",
@@ -113,6 +114,7 @@ class Entry:
         self.queued_at = 0.0
         self.has_room = False
         self.future: Ticket | None = None
+        self.interrupt: Callable[[], None] | None = None  # stops the hook that is working on it
         self.result: Any = None
         self.error: BaseException | None = None
 

@@ -1,5 +1,7 @@
 """Telling failures apart, without importing the libraries that raise them."""
 
+import traceback
+
 from ..errors import BrokenProcessError, EngineError
 
 # After these CUDA fails every later call in the process.
@@ -40,6 +42,27 @@ def as_engine_error(cause: BaseException, what_happened: str) -> EngineError:
         error = BrokenProcessError(f"{error} (CUDA can't be used again in this process)")
     error.__cause__ = cause
     return error
+
+
+def copy_of(error: Exception) -> Exception:
+    twin = type(error).__new__(type(error))
+    twin.args, twin.__cause__ = error.args, error.__cause__
+    vars(twin).update(vars(error))
+    return twin.with_traceback(error.__traceback__)
+
+
+def for_caller(error: Exception) -> Exception:
+    """A hook's error is its record's own, unless it is really an outage."""
+    return as_engine_error(error, "a hook failed") if poisons_cuda(error) else error
+
+
+def free_frames(error: BaseException | None) -> None:
+    """Drop the locals that an error's tracebacks hold, tensors and models among them."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__ or error.__context__
 
 
 def contained(error: BaseException) -> Exception:

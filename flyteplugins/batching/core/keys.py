@@ -1,10 +1,13 @@
-"""Options compared by value."""
+"""Options, compared and kept by value."""
 
 import contextlib
+import copy
 import dataclasses
 import pickle
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import Any, TypeVar, cast
+
+T = TypeVar("T")
 
 
 def by_value(value: Any) -> Hashable:
@@ -16,14 +19,28 @@ def by_value(value: Any) -> Hashable:
         return kind, tuple(map(by_value, value))
     if isinstance(value, set | frozenset):
         return kind, frozenset(map(by_value, value))
-    if dataclasses.is_dataclass(kind):
+    if hasattr(kind, "__dataclass_fields__"):
         return kind, tuple(by_value(getattr(value, field.name)) for field in dataclasses.fields(kind))
     with contextlib.suppress(TypeError):
         hash(value)
         return kind, value
-    if hasattr(value, "model_dump"):
-        return kind, by_value(value.model_dump())
+    if hasattr(value, "__pydantic_private__"):  # not `model_dump`, which leaves fields out
+        return kind, by_value([vars(value), value.__pydantic_extra__, value.__pydantic_private__])
     try:
         return kind, pickle.dumps(value)
     except Exception:
         return kind, id(value)
+
+
+def snapshot(value: T) -> T:
+    """A copy that keeps its key if the caller goes on to change `value`. What is hashable is not copied."""
+    kind: Any = type(value)
+    if isinstance(value, dict) and kind is dict:
+        return cast(T, {name: snapshot(item) for name, item in value.items()})
+    if isinstance(value, list | tuple) and kind in (list, tuple):
+        return cast(T, kind(map(snapshot, value)))
+    if kind.__hash__ is None:
+        with contextlib.suppress(Exception):
+            value = copy.copy(value)
+            vars(value).update(snapshot(vars(value)))
+    return value

@@ -17,13 +17,14 @@ class Lookahead:
     def __init__(self, settings: Settings) -> None:
         self._lines: OrderedDict[Hashable, OrderedDict[Entry, None]] = OrderedDict()
         self._ahead: Counter[Hashable] = Counter()
-        self._total_ahead = 0
-        self.configure(settings, padded=False)
+        self.counted: set[Entry] = set()
+        """The entries that take up the window."""
+        self.configure(settings)
 
-    def configure(self, settings: Settings, padded: bool) -> None:
+    def configure(self, settings: Settings) -> None:
         self._window = settings.window
-        # Sorting gains from large blocks. With two in the window, one is prepared while the other runs.
-        self._block_size = settings.max_batch_size * (max(settings.prefetch_batches // 2, 1) if padded else 1)
+        # Large blocks sort well and leave few short batches. One is prepared while the other runs.
+        self._block_size = settings.max_batch_size * max(settings.prefetch_batches // 2, 1)
 
     def add(self, entry: Entry) -> None:
         caller = entry.request.caller
@@ -45,7 +46,7 @@ class Lookahead:
             caller = next(iter(self._lines))
             group = self._next_group(self._lines[caller])
             is_newcomer = caller not in self._ahead
-            fits = self._total_ahead + len(group) <= self._window + is_newcomer * self._block_size
+            fits = len(self.counted) + len(group) <= self._window + is_newcomer * self._block_size
             if is_newcomer and not fits:
                 break  # it keeps its turn, or a stream of smaller groups would starve it
             self._lines.move_to_end(caller)
@@ -58,7 +59,7 @@ class Lookahead:
                 if entry.block is not None:
                     entry.block = group[0].index
             self._ahead[caller] += len(group)
-            self._total_ahead += len(group)
+            self.counted.update(group)
             wanted -= len(group)
             groups.append(group)
         return groups
@@ -67,7 +68,7 @@ class Lookahead:
         """Entries from `take` have started or ended."""
         for entry in entries:
             caller = entry.request.caller
-            self._total_ahead -= 1
+            self.counted.discard(entry)
             self._ahead[caller] -= 1
             if not self._ahead[caller]:
                 self._ahead.pop(caller)

@@ -126,7 +126,7 @@ class Policy:
         """One entry from each caller of the leader's lane, round and round. An entry that can't join ends its line."""
         lane = self._lane(leader)
         lane.move_to_end(leader.request.caller, last=False)
-        most_requests = self._settings.max_batch_requests
+        most_requests, least = self._settings.max_batch_requests, self._settings.min_batch_size
         requests = set(running) if most_requests else set()
         batch: list[Entry] = []
         refusals = 0
@@ -139,7 +139,7 @@ class Policy:
                     continue
                 if (
                     (entry.cost > budget and batch)
-                    or (entry.block != leader.block and entry.request is leader.request)
+                    or (entry.block != leader.block and entry.request is leader.request and len(batch) >= least)
                     or (len(requests) == most_requests and entry.request not in requests)
                 ):
                     refusals += 1

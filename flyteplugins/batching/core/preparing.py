@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from ..errors import EngineError
 from .entries import Entry, Prepared
 from .queue import Queue
+from .threads import HOOK_STALLS_AFTER_S
 
 
 async def prepare_ahead(
@@ -23,6 +24,11 @@ async def prepare_ahead(
                 for entry in entries:
                     await run([entry])
 
+    async def run_watched(entries: list[Entry]) -> None:
+        stalled = asyncio.get_running_loop().call_later(HOOK_STALLS_AFTER_S, queue.stalled, entries)
+        await run(entries)
+        stalled.cancel()
+
     async with asyncio.TaskGroup() as tasks:
         while True:
             groups = queue.take_unprepared()
@@ -30,6 +36,6 @@ async def prepare_ahead(
                 await queue.preparable.wait()
             elif concurrently:
                 for group in groups:
-                    tasks.create_task(run(group))
+                    tasks.create_task(run_watched(group))
             else:
                 await run([entry for group in groups for entry in group])

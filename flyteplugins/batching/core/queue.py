@@ -3,13 +3,14 @@
 import asyncio
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable
 from typing import Any
 
 from .callers import Caller
 from .delivery import deliver
 from .entries import ENDED, NEW, PREPARING, READY, RUNNING, UNPREPARED, Entry, Prepared, Request
+from .faults import copy_of, for_caller
 from .ledger import Ledger
 from .lookahead import Lookahead
 from .pacing import Patience
@@ -55,7 +56,7 @@ class Queue:
             self.settings = settings
             self.policy.configure(settings, padded)
             if self._lookahead is not None:
-                self._lookahead.configure(settings, padded)
+                self._lookahead.configure(settings)
             self._room.capacity = settings.capacity
             self._release_room(())
 
@@ -112,7 +113,7 @@ class Queue:
         with self.lock:
             for entry, outcome in outcomes:
                 if isinstance(outcome, Exception):
-                    self.fail([entry], outcome)
+                    self.fail([entry], for_caller(outcome))
                 elif entry.state == PREPARING:
                     entry.record, entry.state = outcome.record, READY
                     if outcome.cost is not None:
@@ -120,7 +121,16 @@ class Queue:
                     if outcome.truncated:
                         self.ledger.totals["truncated"] += 1
                     self.policy.add(entry)
+                    if self._lookahead is not None:
+                        self._lookahead.counted.add(entry)
         self.runnable.set()
+
+    def stalled(self, entries: list[Entry]) -> None:
+        """Preparing these is taking so long that others should have their place in the window meanwhile."""
+        with self.lock:
+            if self._lookahead is not None:
+                self._lookahead.counted.difference_update(entries)
+        self.preparable.set()
 
     @property
     def is_preparing(self) -> bool:
@@ -152,8 +162,13 @@ class Queue:
             self._complete(ended)
 
     def fail_all(self, error: Exception) -> None:
+        """Each request gets its own copy, since raising an error adds the raiser's frames to it."""
         with self.lock:
-            self.fail(list(self._open), error)
+            by_request = defaultdict(list)
+            for entry in self._open:
+                by_request[entry.request].append(entry)
+            for entries in by_request.values():
+                self.fail(entries, copy_of(error))
 
     def cancel(self, entries: Collection[Entry]) -> None:
         with self.lock:
@@ -200,6 +215,8 @@ class Queue:
                 self._lookahead.remove(entry)
             self._running -= entry.state == RUNNING
             entry.state, entry.error = ENDED, error
+            if (interrupt := entry.interrupt) is not None:
+                interrupt()
         return ended
 
     def _release_lookahead(self, entries: list[Entry]) -> None:

@@ -1,10 +1,17 @@
 """A batcher's settings, checked once."""
 
 import math
+import sys
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 Mode = Literal["batched", "serial"]
+
+ALIASES = {
+    "token_estimator": "cost_estimator",
+    "target_batch_tokens": "target_batch_cost",
+    "default_token_estimate": "default_cost",
+}
 
 
 @dataclass(frozen=True)
@@ -25,6 +32,8 @@ class Settings:
     call_timeout_s: float | None = None
 
     def __post_init__(self) -> None:
+        if isinstance(self.target_batch_cost, float) and self.target_batch_cost >= 1:  # 1e6, or inf for no budget
+            object.__setattr__(self, "target_batch_cost", int(min(self.target_batch_cost, sys.maxsize)))
         for name in ("target_batch_cost", "max_batch_size", "min_batch_size"):
             self._check_count(name, least=1)
         for name in ("max_queue_size", "prefetch_batches", "default_cost"):
@@ -59,9 +68,15 @@ class Settings:
     def _check_count(self, name: str, least: int) -> None:
         value = getattr(self, name)
         if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+            name += "".join(f" (or {alias})" for alias, plain in ALIASES.items() if plain == name)
             raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
 
     def _check_seconds(self, name: str) -> None:
         value = getattr(self, name)
         if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
             raise ValueError(f"{name} must be a finite number of seconds, at least 0, not {value!r}")
+
+
+def without_aliases(settings: dict[str, Any]) -> dict[str, Any]:
+    plain = {name: value for name, value in settings.items() if name not in ALIASES}
+    return plain | {name: settings[alias] for alias, name in ALIASES.items() if settings.get(alias) is not None}

@@ -19,6 +19,9 @@ T = TypeVar("T")
 STUCK_AFTER_S = 0.5
 """How long a call that has timed out gets to end before it counts as stuck."""
 
+HOOK_STALLS_AFTER_S = 5.0
+"""How long a record's hook may take before other records stop waiting for its place."""
+
 
 def post(loop: asyncio.AbstractEventLoop, fn: Callable[..., object], *args: Any) -> bool:
     """Call `fn` on `loop`, from any thread. False if the loop has closed."""
@@ -165,16 +168,20 @@ class Job:
             raise await self.time_out(timeout_s)
         finally:
             self.done.cancel()
-            self._interrupt()
+            self.interrupt()
 
     async def time_out(self, timeout_s: float) -> Exception:
         """Try to stop it, and give the error for its callers."""
-        self._interrupt()
+        self.interrupt()
         error = CallTimeoutError.after(timeout_s)
         if not (await asyncio.wait([self.done], timeout=STUCK_AFTER_S))[0]:
             return BrokenProcessError(f"{error} and can't be stopped")
         self.done.exception()
         return error
+
+    def abandon(self) -> None:
+        """From any thread: stop waiting for it, and interrupt it if it is a coroutine."""
+        self._report(error=asyncio.CancelledError(), is_over=False)
 
     def call_here(self, fn: Callable[..., Any], args: tuple[Any, ...], loop: LoopThread) -> None:
         if self._interrupted:
@@ -205,13 +212,15 @@ class Job:
 
         post(loop, begin)
 
-    def _interrupt(self) -> None:
+    def interrupt(self) -> None:
+        """Cancel it, if it is a coroutine or has not started."""
         self._interrupted = True
         if (task := self._task) is not None and not task.done():
             post(task.get_loop(), task.cancel)
 
-    def _report(self, result: object = None, error: BaseException | None = None) -> None:
-        self._task = None
+    def _report(self, result: object = None, error: BaseException | None = None, is_over: bool = True) -> None:
+        if is_over:
+            self._task = None
         post(self.done.get_loop(), resolve, self.done, result, None if error is None else contained(error))
 
 

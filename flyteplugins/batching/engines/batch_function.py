@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import weakref
 from collections.abc import Awaitable, Callable, Hashable, Mapping
 from typing import Any
 
@@ -16,7 +17,7 @@ from .base import BatchRunner, Engine
 from .functions import UserFunction, digest
 
 _WORKERS_OWN = {"exclusive", "key", "return_exceptions", "estimated_cost", "estimated_tokens"}
-_HOOK_THREADS = 32  # hooks mostly wait for storage
+_HOOK_THREADS = 64  # hooks mostly wait for storage
 
 
 class BatchFunction(Engine):
@@ -45,6 +46,7 @@ class BatchFunction(Engine):
         self.padded = padded
         self.prepares = prepare is not None or cost is not None
         self.has_hooks = self.prepares or finish is not None
+        self.takes_turns = load is not None
         self._accepted, self._required = _options_of(fn, takes_model=load is not None)
 
     def function(self, role: str) -> Callable[..., Any] | None:
@@ -73,7 +75,7 @@ class BatchFunction(Engine):
         return by_value(dict(options))
 
     def preferred_settings(self) -> Mapping[str, Any]:
-        return {"prefetch_batches": 8} if self.padded else {}
+        return {"prefetch_batches": 8} if self.padded or "cost" in self._functions else {}
 
     def load(self, settings: Settings) -> BatchRunner | Awaitable[BatchRunner]:
         runner = _HookedRunner if "prepare" in self._functions or _is_async(self.function("cost")) else _Runner
@@ -96,6 +98,7 @@ class _Runner(BatchRunner):
         if _is_async(self._hooks["fn"]):
             self.run = self._run_async  # type: ignore[method-assign]
         self._executor = Executor("batching-hooks", _HOOK_THREADS)
+        self._shares: weakref.WeakValueDictionary[Hashable, asyncio.Semaphore] = weakref.WeakValueDictionary()
 
     def prepare(self, entries: list[Entry]) -> Any:
         return [self._cost_of(entry.record) for entry in entries]
@@ -120,12 +123,24 @@ class _Runner(BatchRunner):
             return contained(error)
 
     async def _call_hook(self, role: str, entry: Entry, value: Any) -> Any:
-        def unless_cancelled() -> Any:
-            if entry.ended:
-                raise asyncio.CancelledError
-            return self._hooks[role](value)
+        hook = self._hooks[role]
+        if _is_async(hook):
+            return await self._call_unless_cancelled(hook, entry, value)
+        # No caller gets all the threads, so another's record never queues behind its backlog.
+        async with self._shares.setdefault((role, entry.request.caller), asyncio.Semaphore(_HOOK_THREADS // 2)):
+            return await self._call_unless_cancelled(hook, entry, value)
 
-        return await self._executor.start(unless_cancelled, context=entry.request.context)
+    async def _call_unless_cancelled(self, hook: Callable[[Any], Any], entry: Entry, value: Any) -> Any:
+        if entry.ended:
+            raise RecordError("the record was cancelled")
+        job = self._executor.start(hook, value, context=entry.request.context)
+        entry.interrupt = job.abandon
+        try:
+            if entry.ended:  # just now
+                job.abandon()
+            return await job
+        finally:
+            entry.interrupt = None
 
 
 class _HookedRunner(_Runner):

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ..core.entries import Request
-from ..core.faults import as_engine_error
+from ..core.faults import as_engine_error, copy_of, free_frames
 from ..core.queue import Queue
 from ..core.settings import Mode, Settings
 from ..core.threads import Executor, Signal, control, post, resolve
@@ -65,7 +65,7 @@ class Host:
         """Requests that are still putting their rows in. Closing waits for them."""
         self.open_blocks = 0
         self.pid = os.getpid()
-        self._error: EngineError | None = None
+        self._error: str | None = None
         self._life: asyncio.Task[None] | None = None
         self._starters: list[asyncio.Future[None]] = []
         self._changed = Signal()
@@ -87,8 +87,10 @@ class Host:
 
     def health(self) -> Health:
         with self.queue.lock:
-            totals, error = self.queue.ledger.totals, None if self._error is None else str(self._error)
-            return Health(self.state, self.queue.settings.mode, totals["batches"], totals["batch_requests"], error)
+            totals = self.queue.ledger.totals
+            return Health(
+                self.state, self.queue.settings.mode, totals["batches"], totals["batch_requests"], self._error
+            )
 
     async def start(self) -> None:
         await self.until_open()
@@ -110,8 +112,8 @@ class Host:
             post(control.loop, self._ensure_life)
 
     def _ensure_life(self) -> None:
-        if self.state == "broken" and self._error is not None:
-            self._tell_waiters(self._error)
+        if self.state == "broken":
+            self._tell_waiters(BrokenProcessError(self._error))
         elif self._life is None and self._is_wanted() and not self._drained:
             registry.enter(self)
             self._life = _in_clean_context(self._supervise())
@@ -126,7 +128,7 @@ class Host:
         self._ensure_life()
         while not queue.paused:
             with queue.lock:
-                feeding = any(not request.loop.is_closed() for request in list(self.feeding))
+                feeding = any(request.loop.is_running() for request in list(self.feeding))
                 queue.paused = not (self._is_wanted() or feeding)
             if not queue.paused:
                 await queue.emptied.wait(0.1)
@@ -179,6 +181,7 @@ class Host:
             await until_first_ends(work)
             return False
         except Exception as cause:
+            cause.__traceback__ = cause.__traceback__ and cause.__traceback__.tb_next  # this frame holds the runner
             error = as_engine_error(cause, "the engine failed to load" if runner is None else "the engine died")
             self._note_failure(error, lived_s=0 if runner is None else time.monotonic() - began)
             return runner is not None
@@ -194,6 +197,7 @@ class Host:
 
     async def _load(self, executor: Executor) -> Runner:
         if self.engine.takes_turns:
+            self._warn_of_copies()
             registry.loading.add(self)
         try:
             settings = settings_from(self.chosen, await executor.start(self.engine.preferred_settings))
@@ -210,23 +214,32 @@ class Host:
             resolve(self._starters.pop())
         return runner
 
+    def _warn_of_copies(self) -> None:
+        loaded = [host.engine.fingerprint for host in registry.hosts() if host.state == "ready"]
+        if loaded.count(self.engine.fingerprint) == 2:
+            logger.warning(
+                "The same model is being loaded a third time, and each copy stays until its worker is closed. "
+                "Build the Worker once, at module level: a lambda or closure that is made anew is another engine."
+            )
+
     async def _until_drained(self) -> None:
         while not self._drained:
             await self._changed.wait()
 
     def _note_failure(self, error: EngineError, lived_s: float) -> None:
         logger.warning("%s", error)
+        free_frames(error)  # its waiters may keep it while the next load needs the memory
         earlier_s = 0.0 if lived_s > _STABLE_AFTER_S else self._back_off_s
         self._back_off_s = min(max(2 * earlier_s, _FIRST_BACK_OFF_S), _LONGEST_BACK_OFF_S)
         self._retry_at = time.monotonic() + self._back_off_s
         with self.queue.lock:
-            self.state, self._error = "broken" if isinstance(error, BrokenProcessError) else "failed", error
+            self.state, self._error = "broken" if isinstance(error, BrokenProcessError) else "failed", str(error)
         self._tell_waiters(error)
 
     def _tell_waiters(self, error: EngineError) -> None:
         self.queue.fail_all(error)
         while self._starters:
-            resolve(self._starters.pop(), error=error)
+            resolve(self._starters.pop(), error=copy_of(error))
 
 
 def settings_from(chosen: Mapping[str, Any], preferred: Mapping[str, Any] | None = None) -> Settings:

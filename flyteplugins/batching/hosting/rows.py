@@ -5,7 +5,7 @@ from typing import Any
 
 from ..core.costs import checked_cost, estimate
 from ..core.entries import UNKNOWN_COST, Entry, Request
-from ..core.keys import by_value
+from ..core.keys import by_value, snapshot
 from ..core.requests import MakeEntry
 from ..errors import RecordError
 from ..records import Row
@@ -20,6 +20,7 @@ def open_request(
     """A request of many rows, and how to make their entries."""
     request = Request(options.pop("exclusive", False) or host.queue.settings.mode == "serial", host.engine.has_hooks)
     callers_key = options.pop("key", None)
+    options = snapshot(options)
     options_key: Hashable = _UNCHECKED
 
     def make(record: Any, index: int) -> Entry:
@@ -48,7 +49,7 @@ def make_entry(
         if isinstance(record, Row):
             if "exclusive" in record.options:
                 raise RecordError("exclusive= applies to a whole request: pass it beside the records, not in a Row")
-            entry.record, entry.options = record.record, {**options, **record.options}
+            entry.record, entry.options = record.record, {**options, **snapshot(record.options)}
             entry.key = host.engine.check(entry.options)
         if callers_key is not None:
             entry.key = entry.key, by_value(callers_key)
