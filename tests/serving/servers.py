@@ -16,7 +16,7 @@ import uvicorn
 
 from flyteplugins.batching.serving import Access
 from flyteplugins.batching.serving.app import build_app
-from flyteplugins.batching.worker import local_copy
+from flyteplugins.batching.worker import Worker, local_copy, url_variable
 
 ROOT = Path(__file__).parents[2]
 SERVE = [sys.executable, "-m", "flyteplugins.batching", "serve"]
@@ -80,6 +80,17 @@ class Served:
         response = self.run(records, **fields)
         assert response.status_code == 200, response.text
         return response.json()["results"]
+
+
+def openai_client(served):
+    import openai
+
+    return openai.OpenAI(base_url=f"{served.url}/v1", api_key="unused", max_retries=0)
+
+
+def client_of(served, monkeypatch):
+    monkeypatch.setenv(url_variable(served.worker.name), served.url)
+    return Worker(served.worker.engine, name=served.worker.name)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
 """Served models, through OpenAI's client and through ours."""
 
-import asyncio
 import json
 import os
 import subprocess
@@ -15,20 +14,17 @@ import pytest
 from flyteplugins.batching import (
     Chat,
     Choice,
-    EngineError,
     RecordError,
     Row,
     TorchClassifier,
     TorchEmbedder,
     TorchLLM,
     Worker,
-    traces,
 )
-from tests.serving.servers import Served, eventually, until
+from tests.serving.servers import Served, client_of, openai_client
 from tests.tiny_models import MAX_LEN, save_tiny, save_tiny_adapter, tiny_model, tiny_tokenizer
 
 MESSAGES = [{"role": "user", "content": "the quick fox"}]
-LONG = {"max_tokens": 250, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
@@ -59,18 +55,9 @@ def embedder():
         yield served
 
 
-def openai_client(served):
-    return openai.OpenAI(base_url=f"{served.url}/v1", api_key="unused", max_retries=0)
-
-
 @pytest.fixture(scope="module")
 def api(llm):
     return openai_client(llm)
-
-
-def client_of(served, monkeypatch):
-    monkeypatch.setenv("FLYTE_BATCHING_URL_TINY", served.url)
-    return Worker(served.worker.engine, name="tiny")
 
 
 def test_models_lists_the_worker_its_model_and_its_adapters(api, folder):
@@ -157,13 +144,6 @@ def test_a_bad_prompt_is_a_400(api, prompt, named, stream):
         api.completions.create(model="tiny", prompt=prompt, stream=stream)
 
 
-def test_closing_a_stream_frees_its_slot(api, llm):
-    before = llm.worker.stats.total_cancelled
-    with api.completions.create(model="tiny", prompt="a", stream=True, extra_body=LONG) as stream:
-        next(stream)
-    until(lambda: llm.worker.stats.total_cancelled == before + 1)
-
-
 @pytest.mark.parametrize("encoding", [openai.omit, "float"])
 def test_embeddings_are_the_workers(embedder, encoding):
     texts = ["the fox", "a lazy dog"]
@@ -211,36 +191,6 @@ async def test_our_client_gets_what_the_llm_gives_in_process(llm, monkeypatch):
         assert await client.run("a", adapter="pirate", max_tokens=8) != await client.run("a", max_tokens=8)
         with pytest.raises(RecordError, match="--allow-adapter"):
             await client.run("a", adapter="another")
-
-
-async def test_our_client_streams_and_closing_frees_the_slot(llm, monkeypatch):
-    async with client_of(llm, monkeypatch) as client:
-        with traces() as seen:
-            pieces = [text async for text in client.stream("a", **LONG)]
-        assert len(pieces) > 1 and "".join(pieces) == (await llm.worker.run("a", **LONG)).text
-        assert seen[0].time_to_first_token_s > 0
-        before, stream = llm.worker.stats.total_cancelled, client.stream("a", **LONG)
-        await anext(stream)
-        await stream.aclose()
-        await eventually(lambda: llm.worker.stats.total_cancelled == before + 1)
-
-
-@pytest.mark.parametrize("temperature", [0, 5])
-async def test_a_stream_goes_on_after_a_restart_unless_the_text_changes(llm, monkeypatch, temperature):
-    with Served(llm.worker) as first:
-        client = client_of(first, monkeypatch)
-        before, stream = llm.worker.stats.total_cancelled, client.stream("a", temperature=temperature, **LONG)
-        text = await anext(stream)
-        await asyncio.to_thread(first.stop_listening)
-        assert llm.worker.stats.total_cancelled == before + 1
-        with Served(llm.worker, first.port):
-            try:
-                text += "".join([piece async for piece in stream])
-            except EngineError as error:
-                assert temperature and "another text" in str(error)
-            else:
-                assert text == (await llm.worker.run("a", **LONG)).text
-            await client.close()
 
 
 async def test_our_client_gets_what_the_encoders_give_in_process(embedder, monkeypatch):

@@ -1,13 +1,11 @@
 """The types of an engine's records, options and results, as codecs."""
 
-import functools
-import inspect
 import json
-from collections.abc import Callable, Iterable, Mapping
-from types import SimpleNamespace
-from typing import Any, get_args, get_origin, get_type_hints
+from collections.abc import Mapping
+from typing import Any
 
 from ...records import Chat, Choice, Classification, Completion, Prompt, Scores
+from ..annotations import annotations_of
 from ..base import Engine
 from ..batch_function import BatchFunction
 from ..encoders import TorchClassifier, TorchEmbedder
@@ -28,7 +26,7 @@ class Signature:
         options: dict[str, Any] = {}
         expected = None
         if isinstance(engine, BatchFunction):
-            record, options, result = _annotations(engine)
+            record, options, result = annotations_of(engine)
         elif isinstance(engine, LLMEngine):
             record, result, expected = str | list[int] | Chat | Choice | Prompt, Completion | Scores, _LLM_RECORDS
         elif isinstance(engine, TorchClassifier):
@@ -71,48 +69,3 @@ class Signature:
             for uri in uris_in(value):
                 check_uri(uri)
         return value
-
-
-def _annotations(engine: BatchFunction) -> tuple[Any, dict[str, Any], Any]:
-    """The types of a record, of each option and of a result."""
-    parameters, returned = _hints(engine.function("fn"))
-    record, result = _element(_first(parameters)), _element(returned)
-    if (prepare := engine.function("prepare")) is not None:
-        record = _first(_hints(prepare)[0])
-    if (finish := engine.function("finish")) is not None:
-        result = _hints(finish)[1]
-    loaded = "model" if engine.function("load") else None
-    return record, {name: hint for name, hint in list(parameters.items())[1:] if name != loaded}, result
-
-
-def _hints(fn: Callable[..., Any] | None) -> tuple[dict[str, Any], Any]:
-    """Resolved one by one: the model's type is often a name that only the server can import."""
-    try:
-        signature = inspect.signature(fn) if fn else inspect.Signature()
-    except ValueError:
-        return {}, Any
-    inner: Any = fn
-    while isinstance(inner, functools.partial):
-        inner = inner.func
-    names = getattr(inspect.unwrap(inner), "__globals__", None) or getattr(inspect.getmodule(inner), "__dict__", {})
-
-    def resolved(annotation: Any) -> Any:
-        if annotation is signature.empty:
-            return Any
-        try:
-            return get_type_hints(SimpleNamespace(__annotations__={"it": annotation}), names, include_extras=True)["it"]
-        except (NameError, AttributeError):
-            return Any
-
-    parameters = {name: resolved(parameter.annotation) for name, parameter in signature.parameters.items()}
-    return parameters, resolved(signature.return_annotation)
-
-
-def _first(parameters: dict[str, Any]) -> Any:
-    return next(iter(parameters.values()), Any)
-
-
-def _element(batch: Any) -> Any:
-    """`T` of `list[T]`, `Sequence[T]` or `tuple[T, ...]`."""
-    origin, arguments = get_origin(batch), [argument for argument in get_args(batch) if argument is not ...]
-    return arguments[0] if isinstance(origin, type) and issubclass(origin, Iterable) and len(arguments) == 1 else Any
