@@ -12,6 +12,7 @@ import flyte
 import flyte.errors
 import flyte.extras
 import pytest
+from async_lru import alru_cache
 from flyte.extend import AsyncFunctionTaskTemplate, TaskPluginRegistry
 from flyte.io import File
 from flyte.models import SerializationContext
@@ -31,6 +32,7 @@ from flyteplugins.batching import (
 )
 from flyteplugins.batching.tasks import sharing
 from tests.examples.running import ROOT, flyte_run
+from tests.gates import Gate
 
 IMAGE = "example.invalid/image:1"
 
@@ -170,6 +172,34 @@ def test_a_task_takes_one_turn_however_many_coroutines_it_runs(env, run):
         return next(index for index, batch in enumerate(batches) if "modest" in batch)
 
     assert run(main) <= 1
+
+
+def test_a_failing_task_spares_the_shared_work_that_it_started(env, run):
+    gate = Gate(shut=True)
+    worker = Worker(BatchFunction(gate))
+
+    @alru_cache
+    async def shared():
+        return [await worker.run("first"), await worker.run("second")]
+
+    @worker_task(env, worker)
+    async def impatient() -> None:
+        waiting = asyncio.create_task(shared())
+        await gate.reached()
+        raise TimeoutError(waiting)
+
+    @worker_task(env, worker)
+    async def patient() -> list[str]:
+        gate.open()
+        return await shared()
+
+    @env.task
+    async def main() -> list[str]:
+        await asyncio.gather(impatient(), return_exceptions=True)
+        return await patient()
+
+    assert run(main) == ["first", "second"]
+    assert gate.records == ["first", "second"]
 
 
 def test_a_failing_task_cancels_the_records_that_it_left(env, run):

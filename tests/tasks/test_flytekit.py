@@ -67,6 +67,16 @@ def test_the_cache_version_follows_the_model_and_not_its_tuning(options):
     assert version(Worker(TorchLLM("a"))) != version(Worker(TorchLLM("b")))
 
 
+def test_a_task_in_a_script_is_registered_under_the_scripts_name(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "from flyteplugins.batching.flytekit import batched_task\n"
+        "@batched_task\n"
+        "def same(x: list[int]) -> list[int]: return x\n"
+        "print(same.name)"
+    )
+    assert subprocess.check_output([sys.executable, "script.py"], cwd=tmp_path, text=True) == "script.same\n"
+
+
 def test_without_flytekit_the_error_gives_the_extra():
     code = "import sys; sys.modules['flytekit'] = None; import flyteplugins.batching.flytekit"
 

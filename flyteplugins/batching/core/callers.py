@@ -1,27 +1,51 @@
 """Who is asking: the unit of fairness and of abort."""
 
+from __future__ import annotations
+
 import asyncio
 import contextlib
 from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
+from typing import TYPE_CHECKING
+
+from .threads import blocking_callers
+
+if TYPE_CHECKING:
+    from .entries import Request
 
 
 class Caller:
-    """A Flyte task or a server's client: whatever it submits, from any task or thread, takes one turn."""
+    """A Flyte task: whatever it submits, from any asyncio task or thread, takes one turn.
 
-    def __init__(self) -> None:
-        self.aborted = False
+    An async task shares its loop with others. An asyncio task that it starts inherits the caller, but may be working
+    for them all, as under `alru_cache`. So an abort spares such a task, unless asyncio has cancelled it too.
+    """
+
+    def __init__(self, shares_loop: bool = False) -> None:
+        self._shares_loop = shares_loop
+        self._owner = asyncio.current_task() if asyncio._get_running_loop() else None
+        self._aborted = False
         self._cancels: set[Callable[[Caller], None]] = set()
 
-    def enlist(self, cancel: Callable[["Caller"], None]) -> None:
+    def enlist(self, cancel: Callable[[Caller], None]) -> None:
         """A queue is about to take its records, which `cancel` withdraws."""
         self._cancels.add(cancel)
-        if self.aborted:
-            raise asyncio.CancelledError
+        if self._aborted and not self._shares_loop:
+            raise asyncio.CancelledError  # nothing else stops a thread
+
+    def owns(self, request: Request) -> bool:
+        """Whether aborting cancels this request."""
+        sender = request.sender
+        return request.caller is self and (
+            not self._shares_loop
+            or sender is self._owner
+            or (sender is not None and sender.cancelled())
+            or blocking_callers.runs(request.loop)
+        )
 
     def abort(self) -> None:
-        """Cancel its unfinished records on every batcher, and any that it submits later. Safe from any thread."""
-        self.aborted = True
+        """Cancel its unfinished records on every batcher. Safe from any thread."""
+        self._aborted = True
         for cancel in list(self._cancels):
             cancel(self)
 

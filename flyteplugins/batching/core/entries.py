@@ -45,7 +45,7 @@ class Request:
 
     def __init__(self, exclusive: bool, keep_context: bool = False) -> None:
         self.loop = loop = asyncio.get_running_loop()
-        self.sender: Hashable = asyncio.current_task(loop)
+        self.sender = asyncio.current_task(loop)
         self.caller: Hashable = current_caller.get() or self.sender
         self.context = contextvars.copy_context() if keep_context else None
         self.exclusive = exclusive

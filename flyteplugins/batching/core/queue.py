@@ -202,7 +202,7 @@ class Queue:
         self._on_work()
 
     def _abort(self, caller: Caller) -> None:
-        self.cancel_where(lambda entry: entry.request.caller is caller)
+        self.cancel_where(lambda entry: caller.owns(entry.request))
 
     def _withdraw(self, entries: Collection[Entry], error: BaseException) -> list[Entry]:
         """End entries early, wherever they are."""

@@ -96,6 +96,9 @@ class LoopThread:
                 _start_thread(self._name, self._serve, self._loop)
             return self._loop
 
+    def runs(self, loop: asyncio.AbstractEventLoop) -> bool:
+        return loop is self._loop
+
     def run(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
         """Run `work` there, in a copy of this context."""
         return asyncio.run_coroutine_threadsafe(work, self.loop)

@@ -17,7 +17,7 @@ def advise(stats: BatchStats, samples: Sequence[Sample], settings: Settings, con
         return "The KV cache ran out and sequences were recomputed: raise memory_fraction, or lower max_batch_size."
     if stats.total_batches < _FEWEST_CALLS:
         return None
-    if stats.avg_batch_size < settings.min_batch_size:
+    if stats.avg_batch_size < _FULL * settings.min_batch_size:
         return f"Batches wait for min_batch_size={settings.min_batch_size:,} and don't reach it: lower it."
     has_backlog = stats.wait_p95_s > 2 * stats.busy_time_s / stats.total_batches
     if has_backlog and (limit := _limit_reached(stats, samples, settings)):

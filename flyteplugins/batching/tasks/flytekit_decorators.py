@@ -48,6 +48,8 @@ def _register(fn: Callable[..., Any], workers: tuple[Worker, ...], options: Mapp
     def run(*args: Any, **kwargs: Any) -> Any:  # a def, since a workflow can't bind an async task
         return _execute(functools.partial(fn, *args, **kwargs), workers)
 
+    if fn.__module__ == "__main__":  # flytekit names a script's module after the file of its task's code
+        run.__code__ = run.__code__.replace(co_filename=inspect.getfile(inspect.unwrap(fn)))  # type: ignore[attr-defined]
     task: Any = flytekit.task(run, **options)
     if task.metadata.cache:
         task.metadata.cache_version = salted(task.metadata.cache_version, workers)
@@ -61,10 +63,11 @@ def _execute(call: Callable[[], Any], workers: tuple[Worker, ...]) -> Any:
     state = flytekit.FlyteContextManager.current_context().execution_state
     if state is not None and state.mode == state.Mode.TASK_EXECUTION and not pod_is_reused():
         warn_unshared(unserved(workers), "flytekit starts a pod for each task, which loads the model", "To share one, ")
+    is_async = inspect.iscoroutinefunction(call)
     began = time.monotonic()
     try:
-        with pod.task(workers), as_one_caller(_flytekit_error):
-            return run_sync(call) if inspect.iscoroutinefunction(call) else call()
+        with pod.task(workers), as_one_caller(_flytekit_error, is_async):
+            return run_sync(call) if is_async else call()
     finally:
         if flytekit.current_context().enable_deck:
             flytekit.Deck(TAB, page(workers, began))

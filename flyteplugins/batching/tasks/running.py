@@ -23,9 +23,9 @@ def salted(text: str, workers: Sequence[Worker]) -> str:
 
 
 @contextlib.contextmanager
-def as_one_caller(sdk_error: Callable[[BatchingError], Exception]) -> Iterator[None]:
+def as_one_caller(sdk_error: Callable[[BatchingError], Exception], is_async: bool) -> Iterator[None]:
     """The block's requests take one turn, and are cancelled if it fails or is aborted. Our errors become the SDK's."""
-    caller = Caller()
+    caller = Caller(shares_loop=is_async)
     try:
         with acting_as(caller):
             yield

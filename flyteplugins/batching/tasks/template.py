@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
+import inspect
 import math
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -48,6 +49,11 @@ class WorkerTask(AsyncFunctionTaskTemplate[P, R, Callable[P, R]]):
             raise AttributeError(f"{self.name} uses {len(self.workers)} workers, not one")
         return self.workers[0]
 
+    @property
+    def source_file(self) -> str | None:
+        """The user's file, also where a batched task's own function wraps theirs."""
+        return inspect.getsourcefile(inspect.unwrap(self.func))
+
     async def execute(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if pod.retire_if_broken(self.workers):
             # Failing would spend one of the task's retries, and being lost with the pod is a system failure.
@@ -58,7 +64,7 @@ class WorkerTask(AsyncFunctionTaskTemplate[P, R, Callable[P, R]]):
         warn_of_policy(unserved(self.workers, self.env_vars), concurrency, in_cluster)
         with pod.task(self.workers):
             async with self._reporting(concurrency if pod_is_reused() else None):
-                with as_one_caller(_flyte_error):
+                with as_one_caller(_flyte_error, inspect.iscoroutinefunction(self.func)):
                     return await super().execute(*args, **kwargs)
 
     @contextlib.asynccontextmanager
