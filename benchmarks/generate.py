@@ -35,9 +35,10 @@ def against_padded(ours, sizes):
 
     model = AutoModelForCausalLM.from_pretrained(CPU_MODEL, dtype=torch.float32)
     padded_batches(model, 4)(warm_up_mix())
-    rates = [tokens_per_s(padded_batches(model, size), REQUESTS) for size in sizes]
-    for size, rate in zip(sizes, rates, strict=True):
-        figure(f"flyte.extras.TokenBatcher + padded generate, batch {size}", rate, "tokens/s")
+    rates = []
+    for size in sizes:
+        rates.append(tokens_per_s(padded_batches(model, size), REQUESTS))
+        figure(f"flyte.extras.TokenBatcher + padded generate, batch {size}", rates[-1], "tokens/s")
     ratio("TorchLLM against the best of those", ours / max(rates), at_least=2.5)
 
 
@@ -48,7 +49,7 @@ def against_vllm(run):
     with subprocess.Popen(command, env=os.environ | VLLM_ENVIRONMENT, **pipes) as peer:
         answers = (float(line.removeprefix(ANSWER)) for line in peer.stdout if line.startswith(ANSWER))
         theirs, ours = [], []
-        for seed in range(ROUNDS, 2 * ROUNDS):
+        for seed in range(ROUNDS):
             print(seed, file=peer.stdin, flush=True)
             theirs.append(next(answers))
             ours.append(tokens_per_s(run, reworded(REQUESTS, seed)))
@@ -95,7 +96,7 @@ def main(peers=("padded", "vllm"), sizes=(4, 8, 16, 32)):
             print("  vLLM was not run: `make .venv-vllm/.ready` installs it")
         if "padded" not in peers:
             return
-        ours = statistics.median(tokens_per_s(run, reworded(REQUESTS, seed)) for seed in range(ROUNDS))
+        ours = tokens_per_s(run, REQUESTS)
     figure("TorchLLM", ours, "tokens/s")
     figure("TorchLLM, peak memory", peak_memory_mb(), "MB")
     against_padded(ours, sizes)

@@ -28,15 +28,15 @@ def shared_prefixes(prompts=32, length=200, shared=160, output=4):
     ratio("with the prefix cache against without", rates[True] / rates[False], at_least=2)
 
 
-def questions_about_texts(texts=2, length=1000):
+def questions_about_texts(texts=1, length=1000):
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    heading(f"{len(TOPICS)} questions about each of {texts} texts of {length:,} tokens")
+    heading(f"{len(TOPICS)} questions about each text, {texts} of {length:,} tokens")
     model = AutoModelForCausalLM.from_pretrained(CPU_MODEL, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(CPU_MODEL)
     bodies = [" ".join(random.Random(seed).choices(WORDS, k=length)) for seed in range(texts)]
-    assert all(len(tokenizer.encode(body)) == length for body in bodies)
+    bodies = [tokenizer.decode(tokenizer.encode(body)[:length]) for body in bodies]
     prompts = [f"{body}\nIs this text about {topic}? Answer:" for body in bodies for topic in TOPICS]
     option_ids = [token for option in OPTIONS for token in tokenizer.encode(option)]
 

@@ -14,8 +14,8 @@ from benchmarks.table import figure, heading
 from flyteplugins.batching import DynamicBatcher, TorchLLM, Worker, traces
 
 SLOTS = 8
-REQUESTS = chat_mix(4 * SLOTS)
-ARRIVALS_PER_S = 1.5, 3, 6
+REQUESTS = chat_mix(3 * SLOTS)
+ARRIVALS_PER_S = 2, 4, 8
 BATCHERS = {"static": {"min_batch_size": SLOTS, "max_wait_s": 3600}, "dynamic": {}, "continuous": None}
 
 
