@@ -1,7 +1,6 @@
 """A named worker whose URL is set, against a real server."""
 
 import asyncio
-import functools
 import threading
 from dataclasses import dataclass
 
@@ -22,7 +21,7 @@ async def connect(monkeypatch):
 
     def connect(fn, **settings):
         # A function of its own, or this test would share the queue and stats of an earlier one.
-        engine = fn if isinstance(fn, BatchFunction) else BatchFunction(functools.partial(fn))
+        engine = fn if isinstance(fn, BatchFunction) else BatchFunction(lambda batch: fn(batch))
         worker = Worker(engine, name="my-worker", **settings)
         served = Served(worker).__enter__()
         started.append((served, worker))
