@@ -65,7 +65,8 @@ class _RMSNorm(nn.Module):
         self._scale, self._floor = scale * len(scale) ** 0.5, torch.tensor(len(scale) * eps).sqrt()
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return (x * self._scale).div_(torch.hypot(torch.linalg.vector_norm(x, dim=-1, keepdim=True), self._floor))
+        length = torch.hypot(torch.linalg.vector_norm(x, dim=-1, keepdim=True), self._floor)
+        return torch.mul(x, self._scale).div_(length)
 
 
 def _as_rms_norm(module: Any) -> _RMSNorm | None:
