@@ -5,7 +5,7 @@ from flyteplugins.batching import EngineError, RecordError, TorchClassifier, Wor
 from tests import tiny_models
 from tests.engines.encoders import tiny_encoders as tiny
 
-RECORDS = [*tiny.texts(12), *zip(tiny.texts(12, seed=1), tiny.texts(12, seed=2), strict=True)]
+RECORDS = [*tiny.texts(12), *zip(tiny.texts(12, seed=1), tiny.texts(12, seed=2), strict=True), ("a", ""), ("", "")]
 
 
 def assert_matches_the_pipeline(model, records, **engine_arguments):
@@ -55,10 +55,25 @@ def test_a_model_whose_answer_padding_would_change_is_not_padded(tmp_path, caplo
     assert "one at a time" in caplog.text
 
 
-def test_a_tokenizer_with_no_limit_is_held_to_the_models_positions():
-    with Worker(TorchClassifier(lambda: (tiny.classifier(), tiny.tokenizer(model_max_length=None)))) as worker:
-        assert worker.run_sync("a" * 100) == worker.run_sync("a" * 62)
+@pytest.mark.parametrize(("family", "letters"), [("bert", 62), ("roberta", 61)])
+def test_a_tokenizer_with_no_limit_is_held_to_the_models_positions(family, letters):
+    with Worker(TorchClassifier(lambda: (tiny.classifier(family), tiny.tokenizer(model_max_length=None)))) as worker:
+        assert worker.run_sync("a" * 100) == worker.run_sync("a" * letters)
         assert worker.stats.total_truncated == 1
+
+
+def test_a_token_that_the_model_has_no_weights_for_never_reaches_it():
+    def load():
+        tokenizer = tiny.tokenizer()
+        tokenizer.add_tokens(["<new>"])
+        return tiny.classifier(type_vocab_size=1), tokenizer
+
+    with Worker(TorchClassifier(load)) as worker:
+        added, paired, fine = worker.map_sync(["a <new>", ("a", "b"), "a"], return_exceptions=True)
+        assert worker.stats.total_batches == 1
+    assert (type(added), type(paired), len(fine.scores)) == (RecordError, RecordError, 2)
+    assert "outside the model's vocabulary of 57" in str(added)
+    assert "one token type" in str(paired)
 
 
 def test_bad_records_fail_alone_and_a_list_is_a_pair():

@@ -113,6 +113,20 @@ def test_overlong_text_is_counted_or_refused(worker):
 
 
 @pytest.mark.parametrize(
+    ("arguments", "limit"), [({"max_seq_length": 100}, 64), ({"processing_kwargs": {"text": {"max_length": 16}}}, 16)]
+)
+def test_text_is_cut_and_counted_at_the_limit_that_really_holds(tmp_path, arguments, limit):
+    def load():
+        first = modules.Transformer(tiny.save(tmp_path, tiny.model(), tiny.tokenizer()), **arguments)
+        return SentenceTransformer(modules=[first, modules.Pooling(32, "mean")], device="cpu"), None
+
+    fits = "a" * (limit - 2)
+    with Worker(TorchEmbedder(load, device="cpu")) as worker:
+        assert_close(worker.map_sync([fits, fits + "a"]), load()[0].encode([fits, fits]))
+        assert worker.stats.total_truncated == 1
+
+
+@pytest.mark.parametrize(
     ("record", "message"),
     [
         (None, "takes a str, not NoneType"),

@@ -11,6 +11,7 @@ from ...errors import RecordError
 from ...records import Classification
 from ..torch_setup import choose_device, choose_dtype
 from .engine import Encoder
+from .limits import longest_input
 from .runner import EncoderRunner, from_function
 from .tokens import Text, stock_tokenizer, valid_text
 
@@ -36,12 +37,15 @@ class Classifier(EncoderRunner):
         config.use_cache = False
         self._labels: list[str] = [config.id2label[index] for index in range(config.num_labels)]
         self._problem = config.problem_type
-        super().__init__(model, config, {None: stock_tokenizer(tokenizer, config, pairs=True)})
+        limit = longest_input(model, tokenizer)
+        super().__init__(model, {None: stock_tokenizer(tokenizer, limit, pairs=True)})
 
     def read(self, record: Any) -> Text:
         match record:
             case str():
                 return valid_text(record)
+            case [str(first), ""]:  # the pipeline adds no separator for an empty second text
+                return valid_text(first)
             case [str(first), str(second)]:
                 return valid_text(first), valid_text(second)
         raise RecordError(f"TorchClassifier takes a str or a pair of them, not {record!r:.80}")

@@ -12,6 +12,7 @@ from sentence_transformers.base.modules import Transformer
 from ...errors import RecordError
 from ..torch_setup import choose_device, choose_dtype
 from .engine import Encoder
+from .limits import learned_positions, longest_input
 from .runner import EncoderRunner, from_function
 from .tokens import Features, Text, TextTokenizer, stock_tokenizer, valid_text
 
@@ -26,7 +27,7 @@ def load_embedder(engine: Encoder) -> EncoderRunner:
     model, tokenizer = from_function(engine, engine.model)
     if isinstance(model, SentenceTransformer):
         return SentenceEmbedder(model)
-    return MeanEmbedder(model, model.config, {None: stock_tokenizer(tokenizer, model.config, pairs=False)})
+    return MeanEmbedder(model, {None: stock_tokenizer(tokenizer, longest_input(model, tokenizer), pairs=False)})
 
 
 class Embedder(EncoderRunner):
@@ -50,17 +51,17 @@ class SentenceEmbedder(Embedder):
                 "give this one's encode to a BatchFunction"
             )
         first.unpad_inputs = False
+        first.tokenizer.model_max_length = min(first.tokenizer.model_max_length, learned_positions(first))
+        limit = first.processing_kwargs.get("text", {}).get("max_length") or first.tokenizer.model_max_length
         self._dimensions = model.truncate_dim
         self._extras: dict[str | None, Features] = {}
         tokenizers = {}
         default = model.prompts.get(model.default_prompt_name or "")
         for name, prompt in [(None, default), *model.prompts.items()]:
             library = functools.partial(_preprocess, first, prompt)
-            tokenizers[name] = TextTokenizer(
-                library, first.tokenizer, first.tokenizer.model_max_length, prompt=prompt or "", pairs=False
-            )
+            tokenizers[name] = TextTokenizer(library, first.tokenizer, limit, prompt=prompt or "", pairs=False)
             self._extras[name] = {key: value for key, value in library("one").items() if not torch.is_tensor(value)}
-        super().__init__(model, first.config, tokenizers)
+        super().__init__(model, tokenizers, transformer=first.auto_model)
 
     def forward(self, inputs: dict[str, torch.Tensor], prompt_name: str | None) -> torch.Tensor:
         vectors: torch.Tensor = self._model({**inputs, **self._extras[prompt_name]})["sentence_embedding"]

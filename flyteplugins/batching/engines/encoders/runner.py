@@ -19,22 +19,25 @@ from ..functions import UserFunction
 from ..prepack import prepack
 from ..torch_setup import choose_device, choose_dtype, release_memory, running_on
 from .engine import Encoder
+from .limits import Vocabulary
 from .tokens import Text, TextTokenizer, Tokens
 
 logger = logging.getLogger(__name__)
 
 
 class EncoderRunner(BatchRunner):
-    """`tokenizers` has one for each prompt name, and one for `None`."""
+    """`tokenizers` has one for each prompt name, and one for `None`. `transformer` is for a model that wraps one."""
 
     padded = True
 
-    def __init__(self, model: torch.nn.Module, config: Any, tokenizers: Mapping[str | None, TextTokenizer]) -> None:
+    def __init__(self, model: Any, tokenizers: Mapping[str | None, TextTokenizer], transformer: Any = None) -> None:
+        transformer = model if transformer is None else transformer
         weight = next(model.parameters())
         self._device = weight.device
-        self._model = model.eval()
+        self._model: torch.nn.Module = model.eval()
         self._tokenizers = tokenizers
-        self._pad_id = getattr(config, "pad_token_id", None) or 0  # some models find a text's end by it
+        self._vocabulary = Vocabulary(transformer)
+        self._pad_id = getattr(transformer.config, "pad_token_id", None) or 0  # some models find a text's end by it
         self._streams: queue.SimpleQueue[torch.cuda.Stream] = queue.SimpleQueue()
         if self._device.type == "cuda":
             self._use_two_lanes()
@@ -66,7 +69,7 @@ class EncoderRunner(BatchRunner):
                 prepared[entry] = error
         for tokenizer, group in texts.items():
             for entry, tokens in zip(group, tokenizer(list(group.values())), strict=True):
-                prepared[entry] = _accept(tokens, entry.options.get("truncate", True))
+                prepared[entry] = self._accept(tokens, entry.options.get("truncate", True))
         return [prepared[entry] for entry in entries]
 
     def run(self, entries: list[Entry]) -> list[Any]:
@@ -84,6 +87,15 @@ class EncoderRunner(BatchRunner):
             known = ", ".join(repr(name) for name in self._tokenizers if name is not None) or "none"
             raise RecordError(f"the model has no prompt named {prompt_name!r}; it has {known}")
         return self._tokenizers[prompt_name]
+
+    def _accept(self, tokens: Tokens, truncate: bool) -> Prepared | RecordError:
+        length = len(tokens.ids)
+        if not length:
+            return RecordError("the text is empty: this model's tokenizer makes no token of it")
+        if tokens.truncated and not truncate:
+            size = f"{tokens.uncut:,}" if tokens.uncut else f"at least {length:,}"
+            return RecordError(f"text has {size} tokens; the model takes {length:,}. truncate=True would cut it")
+        return self._vocabulary.refusal(tokens) or Prepared(tokens, length, tokens.truncated)
 
     def _encode(self, batch: Sequence[Tokens], prompt_name: str | None) -> NDArray[np.float32]:
         with running_on(self._device), self._lane():
@@ -130,15 +142,6 @@ class EncoderRunner(BatchRunner):
                 yield
         finally:
             self._streams.put(stream)
-
-
-def _accept(tokens: Tokens, truncate: bool) -> Prepared | RecordError:
-    if not len(tokens.ids):
-        return RecordError("the text is empty: this model's tokenizer makes no token of it")
-    if tokens.truncated and not truncate:
-        size = f"{tokens.uncut:,}" if tokens.uncut else f"at least {len(tokens.ids):,}"
-        return RecordError(f"text has {size} tokens; the model takes {len(tokens.ids):,}. truncate=True would cut it")
-    return Prepared(tokens, len(tokens.ids), tokens.truncated)
 
 
 def from_function(engine: Encoder, function: UserFunction) -> tuple[Any, Any]:

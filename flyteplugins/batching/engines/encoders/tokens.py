@@ -1,6 +1,5 @@
 """Records to token ids, exactly as the model's own library makes them, but in bulk and without padding."""
 
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -80,10 +79,8 @@ class TextTokenizer:
         return kept
 
 
-def stock_tokenizer(tokenizer: Any, config: Any, *, pairs: bool) -> TextTokenizer:
-    """Tokenizes as transformers does with `truncation=True`, but never past the model's last position."""
-    positions = getattr(config, "max_position_embeddings", -1)
-    limit = min(tokenizer.model_max_length, positions if positions > 0 else sys.maxsize)
+def stock_tokenizer(tokenizer: Any, limit: int, *, pairs: bool) -> TextTokenizer:
+    """Tokenizes as transformers does with `truncation=True`."""
 
     def library(text: Text) -> Any:
         sides = (text,) if isinstance(text, str) else text
