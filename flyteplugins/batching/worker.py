@@ -122,8 +122,8 @@ class Worker:
         options_key = None if isinstance(record, Row) else host.engine.check(kept)
         entry = make_entry(host, request, record, 0, kept, options_key, key, cost)
         ticket = ticket_for(queue, entry)
-        if isinstance(entry.error, Exception):
-            queue.refuse(entry, entry.error)
+        if entry.error is not None:
+            queue.refuse(entry)
         elif (wait := queue.add([entry])) is not None:
             await wait_for_room(wait, ticket)
         return ticket

@@ -46,6 +46,6 @@ def _hand_over(entries: list[Entry]) -> None:
             else:
                 ticket.set_exception(entry.error)
             entry.future = None
-            del ticket.entry  # a future that its caller keeps must not keep the record
+            del ticket.entry, ticket.queue  # a future that its caller keeps must not keep the record
         if (on_end := entry.request.on_end) is not None:
             on_end(entry)

@@ -93,13 +93,14 @@ class Queue:
             self._wake()
         return wait
 
-    def refuse(self, entry: Entry, error: Exception) -> None:
-        """Fail an entry that can't be queued."""
+    def refuse(self, entry: Entry) -> None:
+        """Fail an entry that was made with an error."""
+        assert isinstance(entry.error, Exception)
         with self.lock:
             self.ledger.submitted += 1
             entry.queued_at = time.monotonic()
             self._open.add(entry)
-            self.fail([entry], error)
+            self.fail([entry], entry.error)
 
     def take_unprepared(self) -> list[list[Entry]]:
         with self.lock:

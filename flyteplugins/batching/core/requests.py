@@ -156,8 +156,8 @@ def _is_own(error: BaseException) -> bool:
 def add_or_refuse(queue: Queue, entries: list[Entry]) -> asyncio.Future[None] | None:
     good = []
     for entry in entries:
-        if isinstance(entry.error, Exception):
-            queue.refuse(entry, entry.error)
+        if entry.error is not None:
+            queue.refuse(entry)
         else:
             good.append(entry)
     return queue.add(good) if good else None
