@@ -53,6 +53,12 @@ def test_text_goes_as_chat_unless_it_is_raw(tmp_path, llm, arguments, record):
     assert written(rows) == answers(llm, map(record, TEXTS), max_tokens=6)
 
 
+def test_the_tiny_model_answers_chat_and_plain_text_differently(llm):
+    """Or else the test above could not tell which of them was sent."""
+    records = map(Chat, TEXTS), (Chat(text, "be lazy") for text in TEXTS), TEXTS
+    assert len({tuple(answers(llm, each, max_tokens=6)) for each in records}) == 3
+
+
 def test_a_model_with_no_chat_template_gets_plain_text_and_no_system_message(tmp_path, base_llm):
     rows = run_bytes(tmp_path, "in.csv", FILE, base_llm, max_tokens=6)
     assert written(rows) == answers(base_llm, TEXTS, max_tokens=6)

@@ -8,13 +8,15 @@ import io
 import lzma
 import re
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flyteplugins.batching import RecordError, run_file
+from flyteplugins.batching import BatchFunction, RecordError, Worker, run_file
 from flyteplugins.batching.datasets.chunks import MAX_ROW_CHARS
-from tests.datasets.files import read_jsonl, run_bytes, shouter, unloadable
+from tests.datasets.files import outputs, read_jsonl, run_bytes, shouter, unloadable
 
 CLEAN = 'id,text\n007,"Café, “crème”"\n008,"two\nlines"\n009,"say ""hi"""\n'
 TEXTS = {"007": "Café, “crème”", "008": "two\nlines", "009": 'say "hi"'}
@@ -48,6 +50,7 @@ LAYOUTS = {
     "rows of empty cells": CLEAN.replace("008", ",\n\n008") + ",\n",
     "a delimiter at each line's end": CLEAN.replace("text\n", "text,\n").replace('"\n', '",\n'),
     "a repeated header": CLEAN.replace("008", "id,text\n008"),
+    "joined files, each with a BOM": "\ufeff" + CLEAN.replace("008", '\ufeff"id",text\n008'),
 }
 
 
@@ -82,6 +85,44 @@ def test_one_column_needs_no_quotes_around_its_commas(tmp_path):
     assert [row["text"] for row in rows] == ["one, two", "three, four", '"Go," she said']
 
 
+@pytest.mark.parametrize(
+    "prompts", [["first", "image, text, sound", "a, b, c"], ["first", "image,text", "b", "c"], ["```python", "b"]]
+)
+def test_no_prompt_in_a_list_is_taken_for_a_header_or_a_fence(tmp_path, prompts):
+    assert [row["text"] for row in run_bytes(tmp_path, "in.csv", "\n".join(["text", *prompts]))] == prompts
+
+
+@pytest.mark.parametrize("row", [r'1,"say \"hi\"",x', '"1","a "b" c","x"', '1,"a" ,x', '1,"a, b" c'])
+def test_quotes_that_were_meant_as_the_formats_never_reach_the_model(tmp_path, row):
+    bad, good = run_bytes(tmp_path, "in.csv", f'id,text,more\n{row}\n2,"Go" now,x\n')
+    assert bad["error"].startswith("line 2: the row has a stray quote")
+    assert good["output"] == '"GO" NOW'
+
+
+@pytest.mark.parametrize("encoding", [None, "UTF8", "utf-8-sig"])
+def test_a_file_with_the_mark_of_utf8_is_read_as_utf8(tmp_path, encoding):
+    rows = run_bytes(tmp_path, "in.csv", codecs.BOM_UTF8 + b"id,text\n1,a\xff\xfe\n2,b\n", encoding=encoding)
+    assert [(row["id"], row["output"]) for row in rows] == [("1", None), ("2", "B")]
+
+
+@pytest.mark.parametrize("arguments", [{"column": "text"}, {"template": "{text}"}])
+def test_bytes_reach_the_model_as_their_text_and_nan_is_no_value(tmp_path, arguments):
+    (folder := tmp_path / "in").mkdir()
+    pq.write_table(pa.table({"text": ["é".encode(), b"\xff"]}), folder / "a.parquet")
+    (folder / "b.jsonl").write_text('{"text": NaN}\n')
+    assert run_file(shouter, folder, tmp_path / "out.jsonl", **arguments).errors == 2
+    assert outputs(tmp_path / "out.jsonl") == ["É", None, None]
+
+
+def test_a_function_of_bytes_gets_them_as_they_are(tmp_path):
+    def first(blobs: list[bytes]) -> list[int]:
+        return [blob[0] for blob in blobs]
+
+    pq.write_table(pa.table({"blob": [b"\xff"]}), tmp_path / "in.parquet")
+    run_file(Worker(BatchFunction(first)), tmp_path / "in.parquet", tmp_path / "out.jsonl", column="blob")
+    assert outputs(tmp_path / "out.jsonl") == [255]
+
+
 def test_columns_with_one_name_or_none_are_all_kept(tmp_path):
     (tmp_path / "in.csv").write_text(",a,a,text,\n0,1,2,hi,note\n")
     run_file(shouter, tmp_path / "in.csv", tmp_path / "out.csv", column="text")
@@ -94,6 +135,7 @@ def test_columns_with_one_name_or_none_are_all_kept(tmp_path):
         ("in.csv", "id;body\n1;x\n", "no column 'text'; its columns are 'id', 'body'"),
         ("in.csv", "Title\nid,body\n1,x\n2,y\n", "its columns are 'id', 'body'"),
         ("in.csv", "id,kind\n1,text\n2,image\n", "its columns are 'id', 'kind'"),
+        ("in.csv", "Reviews, March\nid,text\n1,x\n", "If the header is on line 2, delete the lines above"),
         ("in.jsonl", '{"id": 1}\n{"body": "x"}\n', "its columns are 'id', 'body'"),
         ("in.csv", "Text,TEXT\na,b\n", "2 columns that 'text' could mean: 'Text', 'TEXT'"),
         ("in.csv", 'id,text\n1,ok\n2,"never closed\n3,x\n', "line 3: a quote opens"),
@@ -167,6 +209,25 @@ def test_a_folder_is_read_in_the_order_of_its_names(tmp_path):
         {"text": "first", "output": "FIRST", "error": None},
         {"Text": "bad", "extra": "1", "output": None, "error": "b.csv, line 2: ValueError: no good"},
     ]
+
+
+def test_the_state_beside_an_earlier_output_is_not_input(tmp_path, caplog):
+    (folder := tmp_path / "first").mkdir()
+    (tmp_path / "in.csv").write_text("text\na\n")
+    run_file(shouter, tmp_path / "in.csv", folder / "out.jsonl", column="text")
+    assert run_file(shouter, folder, tmp_path / "out.jsonl", column="text", output_prefix="second_").rows == 1
+    assert not caplog.text
+
+
+def test_a_partitioned_folder_keeps_the_columns_in_its_names(tmp_path):
+    table = pa.table({"text": ["a", "b", "c"], "shop": ["007", "x/y", None]})
+    pq.write_to_dataset(table, folder := tmp_path / "run=1", partition_cols=["shop"])
+    run_file(shouter, folder, tmp_path / "out.parquet", template="{text}{shop}")
+    written = pq.read_table(tmp_path / "out.parquet").sort_by("text").to_pydict()
+    assert written == table.to_pydict() | {"output": ["A007", "BX/Y", "C"], "error": [None] * 3}
+    (folder / "shop=007").rename(folder / "shop=008")
+    with pytest.raises(RecordError, match="the input has changed"):
+        run_file(shouter, folder, tmp_path / "out.parquet", template="{text}{shop}")
 
 
 @pytest.mark.parametrize(("name", "content"), [("in.csv", ""), ("in.csv", "text\n"), ("in.jsonl", "\n")])

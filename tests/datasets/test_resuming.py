@@ -155,6 +155,28 @@ def test_a_file_that_the_job_did_not_write_is_replaced_only_when_asked(tmp_path,
     assert outputs(tmp_path / "out.jsonl") == SHOUTED
 
 
+def test_a_job_that_takes_over_a_state_folder_does_not_own_the_last_jobs_output(tmp_path, job):
+    job(state=tmp_path / "state")
+    job(state=tmp_path / "state", target="second.jsonl", suffix="!", restart=True)
+    with pytest.raises(RecordError, match="--overwrite"):
+        job(state=tmp_path / "state", suffix="!")
+    assert outputs(tmp_path / "out.jsonl") == SHOUTED
+
+
+def test_the_users_own_files_in_a_state_folder_stay(tmp_path, job):
+    (tmp_path / "outputs").mkdir()
+    theirs = [write_texts(tmp_path / "outputs" / name, "a") for name in ("mine.jsonl", "a" * 64)]
+    job(state=tmp_path)
+    job(state=tmp_path, suffix="!", restart=True)
+    assert all(file.exists() for file in theirs)
+
+
+def test_starting_over_keeps_no_row_even_if_the_jobs_description_was_deleted(tmp_path, job):
+    job()
+    (tmp_path / "out.jsonl.state/job.json").unlink()
+    assert job(restart=True).resumed == 0
+
+
 def test_too_many_errors_stop_the_job_and_can_be_retried(tmp_path, model, job):
     def broken(batch):
         raise KeyError("no such key")

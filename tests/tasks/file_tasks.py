@@ -1,6 +1,7 @@
 """The tasks that test_map_file.py maps over files."""
 
 import asyncio
+from dataclasses import dataclass
 from pathlib import Path
 
 import flyte
@@ -39,6 +40,24 @@ def shout_all(texts: list[str]) -> list[str]:
 @worker_task(env, shout.worker)
 async def shout_file(file: File, ending: File) -> str:
     return await shout.worker.run(Path(file.path).read_text() + Path(ending.path).read_text())
+
+
+@dataclass
+class Swap:
+    old: str
+    new: str
+
+
+@worker_task(env, shout.worker)
+async def shout_swapped(text: str, swaps: list[Swap]) -> str:
+    for swap in swaps:
+        text = text.replace(swap.old, swap.new)
+    return await shout.worker.run(text)
+
+
+@env.task
+async def drive_swaps(source: File) -> File:
+    return await map_file(shout_swapped, source, column="text", swaps=[Swap("row", "line")])
 
 
 @env.task

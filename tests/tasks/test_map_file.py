@@ -72,6 +72,12 @@ async def test_files_reach_the_task_from_a_column_and_as_an_input(tmp_path, mapp
     assert Path(run.outputs()[0].path).read_text().endswith(",HI!,\n")
 
 
+async def test_an_input_can_be_a_list_of_objects(tmp_path, mapped, source):
+    runner = flyte.with_runcontext(mode="local", raw_data_path=str(tmp_path / "raw"))
+    run = await runner.run.aio(tasks.drive_swaps, File(path=str(source)))
+    assert outputs(Path(run.outputs()[0].path)) == [text.replace("ROW", "LINE") for text in SHOUTED]
+
+
 async def test_a_retried_shard_keeps_its_finished_rows(mapped, source):
     tasks.outages.append("row 35")
     assert outputs(await mapped("shout", source, max_shards=1)) == SHOUTED

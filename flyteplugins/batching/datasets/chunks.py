@@ -74,6 +74,10 @@ class Reader(ABC):
     @abstractmethod
     def chunks(self) -> Iterator[Chunk]: ...
 
+    def hint(self, column: str) -> str:
+        """What to add to the message that there is no such column."""
+        return ""
+
     def _name_columns(self, labels: Sequence[str]) -> None:
         for label in labels:
             name, count = label, 1

@@ -9,10 +9,11 @@ import pyarrow as pa
 
 from ..errors import RecordError
 from .chunks import MAX_ROW_CHARS, NOT_UTF8, TOO_LONG, Chunk, Reader, logger
-from .header import Header, find_header
-from .text import Text, is_blank, read_line, repaired, rest_of_line
+from .header import Header, find_header, line_naming
+from .text import BLANKS, Text, is_blank, read_line, repaired, rest_of_line
 
 _HEADER_SEARCH_CHARS = 1 << 18
+_FENCE = ["```"]  # ends a table that was copied from a chat
 
 
 class DelimitedReader(Reader):
@@ -20,8 +21,7 @@ class DelimitedReader(Reader):
         super().__init__()
         csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS + 2))
         self._text = text
-        with text.open() as file:
-            start, _ = repaired(file.read(_HEADER_SEARCH_CHARS))
+        start = self._start()
         self._header = header = find_header(start, wanted)
         self.format = "tsv" if header is not None and header.delimiter == "\t" else "csv"
         if header is not None:
@@ -41,7 +41,7 @@ class DelimitedReader(Reader):
         chunk = _Cells(list(self.labels), self._has_cr)
         for line, cells, problem in self._rows(self._header):
             joined = "".join(cells)
-            if problem is None and (is_blank(joined) or (cells == labels and width > 1)):
+            if problem is None and (not joined.strip(BLANKS) or cells == _FENCE or (cells == labels and width > 1)):
                 continue  # files that were joined end to end repeat their header
             if self._text.has_bad_bytes and repaired(joined)[1]:
                 cells, problem = [repaired(cell)[0] for cell in cells], NOT_UTF8
@@ -62,6 +62,14 @@ class DelimitedReader(Reader):
                 chunk = _Cells(chunk.columns, self._has_cr)
         if chunk:
             yield chunk
+
+    def hint(self, column: str) -> str:
+        line = self._header and line_naming(self._start(), self._header.delimiter, column)
+        return f". If the header is on line {line}, delete the lines above it" if line else ""
+
+    def _start(self) -> str:
+        with self._text.open() as file:
+            return repaired(file.read(_HEADER_SEARCH_CHARS))[0]
 
     def _width(self, header: Header) -> int:
         """Without the last columns that have neither a name nor a value, as a delimiter at each line's end makes."""
@@ -92,7 +100,7 @@ class DelimitedReader(Reader):
                         raise self._unclosed(first) from None
                     # As in `"Go," she said`: whoever wrote this line meant its quotes as text.
                     cells = lines.last.rstrip("\r\n").split(header.delimiter)
-                    fits = len(cells) == len(header.cells) and lines.row_quotes % 2 == 0
+                    fits = len(cells) == len(header.cells) and all(map(_quotes_are_text, cells))
                     yield first, cells, None if fits else 'the row has a stray quote; inside quotes, write " as ""'
 
     def _unclosed(self, line: int) -> RecordError:
@@ -100,6 +108,12 @@ class DelimitedReader(Reader):
             f"{self._text.location}, line {line:,}: a quote opens and is not properly closed, so the rows after it "
             'can\'t be told apart. Close it, and inside quotes write " as ""'
         )
+
+
+def _quotes_are_text(cell: str) -> bool:
+    """Not if they are around the whole cell, or around a delimiter that cut it: then they were meant as CSV's."""
+    cell = cell.strip()
+    return cell.count('"') % 2 == 0 and not (cell.startswith('"') and cell.endswith('"'))
 
 
 def _used(cells: list[str]) -> int:
@@ -124,6 +138,8 @@ class _Lines:
     def __next__(self) -> str:
         if not (line := read_line(self._file)):
             raise StopIteration
+        if line[0] == "\ufeff" and not self.row_chars:  # where two files were joined
+            line = line[1:]
         self.last = line
         self.count += 1
         self.row_chars += len(line)

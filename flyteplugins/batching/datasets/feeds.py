@@ -16,7 +16,7 @@ from ..errors import RecordError
 from ..records import Chat, Row
 from ..worker import Worker, request_on
 from .parameters import Convert, RowOptions, converter
-from .values import to_json, to_text
+from .values import to_json, to_prompt
 
 OnEnd = Callable[[int, Any, BaseException | None], None]
 """Told a row's number, and its result or its error."""
@@ -109,7 +109,7 @@ class WorkerFeed(Feed):
             raise RecordError("an LLM takes one column; join several with --template")
         if isinstance(value, list):  # messages, or token ids
             return Chat(value, self._system) if value and isinstance(value[0], dict) else value
-        if not (text := to_text(value)).strip():
+        if not (text := to_prompt(value)).strip():
             raise RecordError("the prompt is empty")
         return Chat(text, self._system) if self._chats else text
 
@@ -135,4 +135,4 @@ def plain(options: Mapping[str, Any]) -> Any:
 
 
 def _text_or_pair(value: Any) -> Any:
-    return tuple(map(to_text, value)) if isinstance(value, list | tuple) else to_text(value)
+    return tuple(map(to_prompt, value)) if isinstance(value, list | tuple) else to_prompt(value)

@@ -41,7 +41,7 @@ def find_header(start: str, wanted: Collection[str]) -> Header | None:
     if not any(row.filled for row in likeliest):
         return None
     width = _usual_width(likeliest)
-    named = [row for rows in tables for index, row in enumerate(rows) if row.names(wanted) and _may_head(rows, index)]
+    named = [row for rows in tables for index, row in enumerate(rows) if _heads(rows, index, wanted)]
     if named:
         # A title can be a column's name too, but it is not as wide as the table.
         header = max(named, key=lambda row: (row.names(wanted), row.filled > 1, -row.first_line, len(row.cells)))
@@ -51,6 +51,11 @@ def find_header(start: str, wanted: Collection[str]) -> Header | None:
     if len(header.cells) == 1:
         return replace(header, delimiter=_NO_DELIMITER)  # so a list of prompts needs no quotes around its commas
     return header
+
+
+def line_naming(start: str, delimiter: str, column: str) -> int | None:
+    """The first line of the file's `start` with a cell of that name."""
+    return next((row.first_line for row in _rows(start, delimiter) if row.names([column])), None)
 
 
 def _rows(start: str, delimiter: str) -> list[Header]:
@@ -63,6 +68,15 @@ def _rows(start: str, delimiter: str) -> list[Header]:
         rows.append(Header(cells, delimiter, line + 1, reader.line_num, spaced))
         line = reader.line_num
     return rows
+
+
+def _heads(rows: list[Header], index: int, wanted: Collection[str]) -> bool:
+    """In a list of prompts under `text`, the line `image, text, sound` is a prompt."""
+    row = rows[index]
+    if not (row.names(wanted) and _may_head(rows, index)):
+        return False
+    is_in_list = any(len(above.cells) == 1 and above.names(wanted) >= row.names(wanted) for above in rows[:index])
+    return not (is_in_list and (row.spaced or _usual_width(rows[index:]) < len(row.cells)))
 
 
 def _may_head(rows: list[Header], index: int) -> bool:

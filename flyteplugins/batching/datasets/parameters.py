@@ -11,7 +11,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from ..engines.remote.files import file_at, file_kind
 from ..errors import RecordError
-from .values import to_text
+from .values import to_prompt
 
 Convert = Callable[[Any], Any]
 
@@ -19,7 +19,7 @@ Convert = Callable[[Any], Any]
 def converter(kind: Any, what: str) -> Convert:
     """Makes `kind` of a value, of its text or of its JSON, or raises `RecordError`."""
     if kind is str:
-        return to_text
+        return to_prompt
     if kind is Any:
         return lambda value: value
     # In a tuple, since pydantic takes no settings for a type that has its own.

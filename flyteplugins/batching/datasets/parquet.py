@@ -1,7 +1,7 @@
 """Reading Parquet."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -16,11 +16,15 @@ class ParquetReader(Reader):
     format = "parquet"
     unit = "row"
 
-    def __init__(self, location: Location) -> None:
+    def __init__(self, location: Location, partitions: Mapping[str, str | None]) -> None:
+        """`partitions` are the columns that the names of its folders hold."""
         super().__init__()
         self._location = location
         with self._open() as file:
             stated, metadata = file.schema_arrow, file.metadata
+        self._partitions = {name: value for name, value in partitions.items() if name not in stated.names}
+        for name in self._partitions:
+            stated = stated.append(pa.field(name, pa.string()))
         self._name_columns(stated.names)
         self.schema = pa.schema(map(pa.Field.with_name, stated, self.labels), stated.metadata)
         size = sum(metadata.row_group(index).total_byte_size for index in range(metadata.num_row_groups))
@@ -30,6 +34,8 @@ class ParquetReader(Reader):
         first = 1
         with self._open() as file:
             for batch in file.iter_batches(self._chunk_rows, use_threads=False):
+                for name, value in self._partitions.items():
+                    batch = batch.append_column(name, pa.repeat(pa.scalar(value, pa.string()), batch.num_rows))
                 yield _Batch(batch.rename_columns(list(self.labels)), first)
                 first += batch.num_rows
 
@@ -59,7 +65,13 @@ class _Batch(Chunk):
         array = self._batch[column]
         if array.type == pa.float32():
             array = array.cast(pa.string()).cast(pa.float64())  # 0.1, not 0.10000000149
-        return list(array.cast(_for_python(array.type)).to_pylist())
+        try:
+            return list(array.cast(_for_python(array.type)).to_pylist())
+        except (OverflowError, ValueError, pa.ArrowNotImplementedError) as error:
+            raise RecordError(
+                f"the column {column!r}, in rows {self.lines[0]:,} to {self.lines[-1]:,}, has a value that only "
+                f"Parquet can hold ({error}). Write Parquet: with the same --state, the saved rows are kept"
+            ) from error
 
     def array(self, field: pa.Field) -> pa.Array:
         return (
@@ -71,6 +83,8 @@ def _for_python(kind: pa.DataType) -> pa.DataType:
     """The type with text in place of nanoseconds, which Python's times can't hold."""
     if pa.types.is_struct(kind):
         return pa.struct([field.with_type(_for_python(field.type)) for field in kind])
+    if pa.types.is_map(kind):
+        return pa.map_(_for_python(kind.key_type), _for_python(kind.item_type))
     if pa.types.is_list(kind) or pa.types.is_large_list(kind):
         return pa.large_list(_for_python(kind.value_type))
     return pa.string() if getattr(kind, "unit", None) == "ns" else kind

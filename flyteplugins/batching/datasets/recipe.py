@@ -1,5 +1,6 @@
 """Which cells of a row the model gets."""
 
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Any
 from ..errors import RecordError
 from .chunks import MAX_ROW_CHARS, TOO_LONG
 from .source import Piece
-from .values import to_text
+from .values import to_prompt
 
 _FIELD = re.compile(r"(\{\{|\}\}|\{[^{}\n\"]+\}|[{}])")
 _MISSING = object()
@@ -77,13 +78,19 @@ class Recipe:
     def _cells(self, piece: Piece, name: str, problems: dict[int, str]) -> list[Any]:
         cells = piece.chunk.inputs(piece.columns[name], _MISSING)
         for index, cell in enumerate(cells):
+            if type(cell) is float and math.isnan(cell):  # how pandas says that there is no value
+                cells[index] = cell = None
             if cell is _MISSING or (self._format is None and (cell is None or cell == "")):
                 cells[index] = None
                 problems.setdefault(index, f"the row has no value for {piece.columns[name]!r}")
         return cells
 
     def _render(self, cells: tuple[Any, ...], index: int, problems: dict[int, str]) -> str:
-        texts = list(map(to_text, cells))
+        try:
+            texts = list(map(to_prompt, cells))
+        except RecordError as error:
+            problems.setdefault(index, str(error))
+            return ""
         if not any(map(str.strip, texts)):
             problems.setdefault(index, "every column of the template is empty")
         return str(self._format).format(*texts)

@@ -79,6 +79,7 @@ def run_file(
         saved.check()
     _check_free(goal, saved, overwrite)
 
+    saved.disown_outputs(but=goal)
     parts, tally = saved.begin(restart), Tally()
     marks = resume(parts.progress(range(job.source.rows)), tally, retry_errors)
 

@@ -5,12 +5,13 @@ from itertools import groupby
 from typing import Any
 
 import msgpack
+from pydantic_core import from_json
 
 from .job import Job
 from .locations import Location
 from .recipe import Batch
 from .state import TO_DO
-from .values import to_text
+from .values import to_json, to_text
 
 
 def write_shards(
@@ -29,7 +30,7 @@ def write_shards(
         head["option_columns"] = list(job.recipe.option_columns)
         shard = folder / f"{first:012}-{stop:012}"
         with shard.drafting() as draft:
-            draft.write(msgpack.packb(head, default=to_text))
+            draft.write(msgpack.packb(head, default=_plain))
             for _, batch in batches:
                 draft.write(msgpack.packb(vars(batch), default=to_text))
         yield shard
@@ -54,6 +55,11 @@ class Shard:
     def _objects(self) -> Iterator[Any]:
         with self._location.open() as file:
             yield from msgpack.Unpacker(file, max_buffer_size=0, strict_map_key=False)
+
+
+def _plain(value: Any) -> Any:
+    """An object as its fields, so that a list of objects can be made again. msgpack holds no huge number."""
+    return str(value) if type(value) is int else from_json(to_json(value))
 
 
 def _split(batch: Batch, size: int) -> Iterator[tuple[int, Batch]]:

@@ -2,11 +2,12 @@
 
 import hashlib
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
+from urllib.parse import unquote
 
 import pyarrow as pa
 
@@ -16,6 +17,7 @@ from .delimited import DelimitedReader
 from .jsonl import JsonlReader
 from .locations import Location
 from .parquet import ParquetReader
+from .state import without_state
 from .text import COMPRESSORS, Text, decompressed
 from .values import common_type
 
@@ -45,7 +47,7 @@ class Source:
 
     def __init__(self, location: Location, wanted: Collection[str], encoding: str | None) -> None:
         self.location = location
-        self._files = [_File(file, wanted, encoding) for file in _files_at(location)]
+        self._files = [_File(file, wanted, encoding, _partitions(location, file)) for file in _files_at(location)]
         self.format = self._files[0].reader.format
         self.labels = {name: label for file in self._files for name, label in file.labels.items()}
         self.rows = sum(file.rows for file in self._files)
@@ -89,10 +91,12 @@ class Source:
 
 
 class _File:
-    def __init__(self, location: Location, wanted: Collection[str], encoding: str | None) -> None:
+    def __init__(
+        self, location: Location, wanted: Collection[str], encoding: str | None, partitions: Mapping[str, str | None]
+    ) -> None:
         self.location = location
         self.version = location.version()
-        self.reader = _reader(location, wanted, encoding)
+        self.reader = _reader(location, wanted, encoding, partitions)
         self.labels = dict(self.reader.labels)
         self.columns = {name: self._find(name) for name in wanted} if self.labels else {}
         self.rows = self.size = 0
@@ -109,6 +113,8 @@ class _File:
         if self.rows:
             self.columns = {name: self._find(name) for name in wanted}
         self.digest = location.digest()
+        if partitions:
+            self.digest = hashlib.sha256(f"{self.digest}{list(partitions.items())}".encode()).hexdigest()
 
     def _find(self, wanted: str) -> str:
         found = [name for name, label in self.labels.items() if label == wanted]
@@ -120,7 +126,10 @@ class _File:
             raise RecordError(
                 f"{self.location} has {len(found)} columns that {wanted!r} could mean: {alike}. Rename one"
             )
-        raise RecordError(f"{self.location} has no column {wanted!r}; its columns are {listed(self.labels.values())}")
+        columns = listed(self.labels.values())
+        raise RecordError(
+            f"{self.location} has no column {wanted!r}; its columns are {columns}{self.reader.hint(wanted)}"
+        )
 
 
 def listed(names: Collection[str]) -> str:
@@ -149,7 +158,7 @@ def _files_at(location: Location) -> list[Location]:
 
 
 def _data_files(folder: Location) -> Iterator[Location]:
-    for child in folder.children():
+    for child in without_state(folder.children()):
         if child.name.startswith((".", "_", "~$")):  # marks and locks that Spark and Excel leave
             continue
         if child.kind() == "directory":
@@ -160,7 +169,19 @@ def _data_files(folder: Location) -> Iterator[Location]:
             logger.warning("%s is left out: its name ends in none of %s", child, ", ".join(FORMATS))
 
 
-def _reader(location: Location, wanted: Collection[str], encoding: str | None) -> Reader:
+def _partitions(source: Location, file: Location) -> dict[str, str | None]:
+    """Spark and pandas move columns into the names of folders, as in `lang=en/part-0.parquet`."""
+    pairs = (folder.partition("=") for folder in file.url.removeprefix(source.url).split("/")[:-1])
+    return {
+        unquote(name): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
+        for name, equals, value in pairs
+        if name and equals
+    }
+
+
+def _reader(
+    location: Location, wanted: Collection[str], encoding: str | None, partitions: Mapping[str, str | None]
+) -> Reader:
     """Content counts for more than the name: Flyte's files often have no suffix."""
     with decompressed(location) as file:
         start = file.read(4096)
@@ -169,7 +190,7 @@ def _reader(location: Location, wanted: Collection[str], encoding: str | None) -
             raise RecordError(f"{location} is {kind}; save its rows as CSV, JSON Lines or Parquet")
     named, _ = format_of(location.name)
     if named == "parquet" or start.startswith(b"PAR1\x15"):
-        return ParquetReader(location)
+        return ParquetReader(location, partitions)
     text = Text(location, encoding)
     with text.open() as file_text:
         looks_like_json = re.match(r'\s*(\[\s*)?\{\s*"', file_text.read(4096))

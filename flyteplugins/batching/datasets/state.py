@@ -22,6 +22,7 @@ FORMAT, VERSION = "flyteplugins-batching job", 1
 TO_DO, FAILED, DONE = range(3)
 
 _PART = re.compile(r"(\d+)-(\d+)-\w+\.parquet")
+_NOTE = re.compile(r"[0-9a-f]{64}")
 _READ_AHEAD = 8
 
 
@@ -126,18 +127,26 @@ class State:
             )
 
     def begin(self, restart: bool = False) -> Parts:
-        if self._stored is not None:
-            parts = Parts(self.folder / "parts" / self._stored["id"])
-            if not restart:
-                return parts
-            parts.delete()
+        if self._stored is not None and not restart:
+            return Parts(self.folder / "parts" / self._stored["id"])
         stored = {"format": FORMAT, "version": VERSION, "id": job_id(self._job), **self._job}
+        if restart:
+            for name in {stored["id"], (self._stored or stored)["id"]}:
+                Parts(self.folder / "parts" / name).delete()
         (self.folder / "job.json").write(json.dumps(stored, indent=2).encode() + b"\n")
         return Parts(self.folder / "parts" / stored["id"])
 
     def note_output(self, digest: str) -> None:
         """Called before an output appears, so that a kill just after still leaves it known as this job's."""
         (self.folder / "outputs" / digest).write(b"")
+
+    def disown_outputs(self, but: Location) -> None:
+        """Before another job takes the folder over: it may replace only the output that it was started for."""
+        if self._stored is None or _changes(self._stored, self._job):
+            kept = but.digest() if but.kind() == "file" else None
+            for note in (self.folder / "outputs").children():
+                if note.name != kept and _NOTE.fullmatch(note.name) and not note.read():
+                    note.delete()
 
     def wrote(self, output: Location) -> bool:
         known = {file.name for file in (self.folder / "outputs").children()}
@@ -162,6 +171,13 @@ class State:
         if stored.get("format") != FORMAT or not is_whole:
             raise RecordError(f"{file} is not a job's state; delete it, or name another folder with --state")
         return stored
+
+
+def without_state(files: list[Location]) -> list[Location]:
+    """A folder's files, apart from what a job keeps there. Its parts would pass for data."""
+    if any(file.name == "job.json" and f'"{FORMAT}"'.encode() in file.read() for file in files):
+        files = [file for file in files if file.name not in ("job.json", "parts", "shards")]
+    return [file for file in files if not (file.url.endswith(f"/outputs/{file.name}") and _NOTE.fullmatch(file.name))]
 
 
 def job_id(job: Mapping[str, Any]) -> str:

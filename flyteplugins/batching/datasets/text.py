@@ -60,13 +60,15 @@ class Text:
         self.location = location
         self.has_bad_bytes = False
         """Whether some lines of a UTF-8 file need `repaired`."""
-        self._encoding = encoding or self._marked_encoding() or "utf-8"
+        stated = encoding or self._marked_encoding()
+        self._encoding = stated or "utf-8"
         try:
             "".encode(self._encoding)
         except LookupError:
             raise RecordError(f"unknown encoding {encoding!r}; try a name such as cp1251 or shift_jis") from None
-        if codecs.lookup(self._encoding).name == "utf-8":
-            self._check_utf8(may_guess=encoding is None)
+        if codecs.lookup(self._encoding).name in ("utf-8", "utf-8-sig"):
+            self._encoding = "utf-8"
+            self._check_utf8(may_guess=stated is None)
 
     @contextlib.contextmanager
     def open(self) -> Iterator[io.TextIOWrapper]:

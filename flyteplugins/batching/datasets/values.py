@@ -7,6 +7,8 @@ from typing import Any
 import pyarrow as pa
 import pydantic_core
 
+from ..errors import RecordError
+
 _UNFIT = (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, OverflowError)
 
 
@@ -23,6 +25,16 @@ def to_text(value: Any) -> str:
         return "" if value is None else repr(value)
     text = to_json(value)
     return pydantic_core.from_json(text) if text.startswith('"') else text
+
+
+def to_prompt(value: Any) -> str:
+    """As a model should read it. Some writers of Parquet store text as bytes, which must not become Base64."""
+    if not isinstance(value, bytes):
+        return to_text(value)
+    try:
+        return value.decode()
+    except UnicodeError:
+        raise RecordError("the value is bytes that are not UTF-8 text") from None
 
 
 def to_arrow(values: list[Any], kind: pa.DataType) -> pa.Array:
