@@ -43,6 +43,7 @@ async def test_output_that_was_cut_off_says_so(llm):
     [
         {"type": "dog"},
         {"$ref": "#/nowhere"},
+        {"$ref": "#"},
         {"type": "string", "pattern": "("},
         {"type": "integer", "minimum": 2, "maximum": 1},
     ],

@@ -1,4 +1,5 @@
 import asyncio
+import os
 import shutil
 
 import pytest
@@ -46,6 +47,16 @@ async def test_more_adapters_than_are_kept_never_serve_each_others_answers(llm, 
     assert [result.token_ids for result in results] == expected + expected[:2]
 
 
+@pytest.mark.parametrize("exclusive", [False, True])
+async def test_the_base_is_untouched_beside_many_adapters(llm, tmp_path, exclusive):
+    ids, folders = prompt(7), [tmp_path / str(seed) for seed in range(5)]
+    expected = {folder: tiny_models.greedy(save_adapter(folder, seed), ids, 12) for seed, folder in enumerate(folders)}
+    expected[None] = greedy(ids, 12)
+    adapters = [*folders, None, folders[0], None] * 2
+    results = await llm.map([Row(ids, adapter=adapter) for adapter in adapters], exclusive=exclusive)
+    assert [result.token_ids for result in results] == [expected[adapter] for adapter in adapters]
+
+
 def corrupt(folder):
     save_adapter(folder)
     (folder / "adapter_model.safetensors").write_bytes(b"not weights")
@@ -59,13 +70,37 @@ def for_a_narrower_model(folder):
     tiny_models.save_tiny_adapter(folder, tiny_models.tiny_model(hidden_size=32, head_dim=32))
 
 
+def for_a_deeper_model(folder):
+    tiny_models.save_tiny_adapter(folder, tiny_models.tiny_model(num_hidden_layers=3, head_dim=32))
+
+
+def for_a_smaller_mlp(folder):
+    tiny_models.save_tiny_adapter(folder, tiny_models.tiny_model(intermediate_size=64, head_dim=32))
+
+
+def for_a_model_with_no_head(folder):
+    tiny_models.save_tiny_adapter(folder, new_model().model)
+
+
 def missing(folder):
     folder.rmdir()
 
 
-@pytest.mark.parametrize("spoil", [missing, corrupt, for_a_wider_model, for_a_narrower_model])
+MISFITS = [for_a_wider_model, for_a_narrower_model, for_a_deeper_model, for_a_smaller_mlp, for_a_model_with_no_head]
+
+
+@pytest.mark.parametrize("spoil", [missing, corrupt, *MISFITS])
 async def test_a_bad_adapter_fails_alone(llm, tmp_path, spoil):
     spoil(tmp_path)
     error, result = await llm.map([Row("a", adapter=tmp_path), prompt(5)], return_exceptions=True)
     assert isinstance(error, RecordError)
     assert result.token_ids == greedy(prompt(5), 12)
+
+
+async def test_an_adapter_that_is_slow_to_arrive_holds_up_no_other_request(llm, tmp_path):
+    os.mkfifo(config := tmp_path / "adapter_config.json")
+    slow = await llm.submit("a", adapter=tmp_path)
+    with await asyncio.to_thread(config.open, "w"):  # the engine is now reading it
+        assert (await asyncio.wait_for(llm.run(prompt(5)), 60)).token_ids == greedy(prompt(5), 12)
+    with pytest.raises(RecordError, match="no readable"):
+        await slow

@@ -36,3 +36,16 @@ def test_the_users_arguments_reach_vllm_over_our_defaults(folder):
 def test_a_wrong_argument_fails_the_load_and_says_why(folder, arguments, message):
     with pytest.raises(EngineError, match=message):
         Worker(VLLM(folder, **arguments), max_batch_size=4).run_sync("a")
+
+
+def test_one_grammar_setting_keeps_our_back_end(folder):
+    grammar = arguments_for(VLLM(folder, structured_outputs_config={"reasoning_parser": "qwen3"}))
+    assert grammar.structured_outputs_config.backend == "guidance"
+
+
+def test_a_machine_with_no_gpu_is_told_so(folder, monkeypatch):
+    from vllm.platforms.interface import UnspecifiedPlatform
+
+    monkeypatch.setattr("flyteplugins.batching.engines.vllm.arguments.current_platform", UnspecifiedPlatform())
+    with pytest.raises(EngineError, match="sees no GPU; give the task one, or use TorchLLM"):
+        Worker(VLLM(folder)).run_sync("a")

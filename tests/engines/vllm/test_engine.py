@@ -16,6 +16,20 @@ def test_the_fingerprint_follows_what_decides_answers_and_not_tuning():
     assert len({plain, *(VLLM("model", **arguments).fingerprint for arguments in others)}) == 5
 
 
+@pytest.mark.parametrize(
+    ("name", "one", "other"),
+    [
+        ("model_weights", "a", "b"),
+        ("quantization_config", {"linear": "fp8"}, {"moe": "fp8"}),
+        ("logprobs_mode", "raw_logits", "raw_logprobs"),
+        ("structured_outputs_config", {"backend": "xgrammar"}, {"backend": "guidance"}),
+        ("logits_processors", [type("Ban", (), {})], [type("Boost", (), {})]),
+    ],
+)
+def test_other_weights_scores_or_grammars_are_another_fingerprint(name, one, other):
+    assert VLLM("model", **{name: one}).fingerprint != VLLM("model", **{name: other}).fingerprint
+
+
 def test_only_engines_with_equal_arguments_share_a_load():
     engine = VLLM("model", compilation_config={"mode": 0})
     assert pickle.loads(pickle.dumps(engine)).identity == engine.identity != VLLM("model").identity

@@ -1,24 +1,21 @@
 """LoRA adapters, loaded so that a bad one can't kill vLLM."""
 
 import asyncio
-import functools
 import itertools
-import re
 import shutil
 import tempfile
 import weakref
 from pathlib import Path
 
 from async_lru import alru_cache
-from safetensors import safe_open
 from vllm.lora.request import LoRARequest
 
 from ...errors import RecordError
 from ..llm.adapters import adapter_folder
 from .arguments import ADAPTERS_KEPT
 from .client import Client
+from .shapes import ModelShapes
 
-_READS_HIDDEN_STATE = re.compile(r"\.(q_proj|qkv_proj|gate_proj|up_proj|gate_up_proj|c_attn)\.lora_A")
 _numbers = itertools.count(1)  # vLLM serves the old adapter under a number that is used again
 
 
@@ -36,28 +33,27 @@ class Adapter:
         number = next(_numbers)
         self.request = LoRARequest(f"{folder.name}-{number}", number, self._copy)
 
-    def check_width(self, hidden_size: int) -> None:
-        """vLLM pads an adapter that was made for a narrower model, and answers nonsense."""
-        for file in Path(self._copy).glob("*.safetensors"):
-            with safe_open(file, "numpy") as tensors:
-                names = filter(_READS_HIDDEN_STATE.search, tensors.keys())
-                widths = {tensors.get_slice(name).get_shape()[-1] for name in names}
-            if widths and hidden_size not in widths:
-                raise ValueError(f"it was made for a model of width {max(widths):,}, not {hidden_size:,}")
-
 
 class Adapters:
-    """`find` runs on the tokenizing thread, so that a download does not hold up the loop. `load` runs on the loop."""
+    """`find` gives the checked folder of a name, and `load` puts that into vLLM. Used from one event loop."""
 
-    def __init__(self) -> None:
-        self.find = functools.lru_cache(maxsize=ADAPTERS_KEPT)(adapter_folder)
+    def __init__(self, shapes: ModelShapes) -> None:
+        self._shapes = shapes
+        self.find = alru_cache(maxsize=ADAPTERS_KEPT)(self._find)
         self.load = alru_cache(maxsize=ADAPTERS_KEPT)(_load)
+
+    async def _find(self, name: str) -> Path:
+        folder = await asyncio.to_thread(adapter_folder, name)
+        try:
+            await asyncio.to_thread(self._shapes.check, folder)
+        except Exception as error:
+            raise RecordError(f"adapter {name!r} does not fit this model: {error}") from error
+        return folder
 
 
 async def _load(client: Client, folder: Path) -> Adapter:
+    adapter = await asyncio.to_thread(Adapter, folder)  # a full disk is no fault of the record
     try:
-        adapter = await asyncio.to_thread(Adapter, folder)
-        adapter.check_width(client.llm.model_config.get_hidden_size())
         await client.llm.add_lora(adapter.request)  # here a failure is an exception; in a step it is fatal
     except Exception as error:
         raise RecordError(f"vLLM can't load the adapter in {folder}: {error}") from error

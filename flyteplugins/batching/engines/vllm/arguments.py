@@ -19,6 +19,8 @@ _FOR_ADAPTERS = {"enable_lora": True, "max_lora_rank": 64, "max_loras": 4}
 
 def preferred_limits(stated: Mapping[str, Any]) -> dict[str, int]:
     """On a GPU, those of vLLM's offline `LLM()`. Its async engine would take 128 sequences and 2,048 tokens."""
+    if current_platform.is_unspecified():
+        raise RuntimeError("vLLM sees no GPU; give the task one, or use TorchLLM, which also runs on a CPU")
     if current_platform.is_cpu():
         slots, tokens = 64, 2_048
     elif current_platform.get_device_total_memory() >= 70 * _GIB:
@@ -55,8 +57,8 @@ def engine_arguments(engine: VLLM, settings: Settings, *, adapters: bool) -> Asy
         chosen["kv_cache_memory_bytes"] = _GIB
     if stated.get("enable_lora", adapters):
         chosen |= _FOR_ADAPTERS | {"max_cpu_loras": max(ADAPTERS_KEPT, stated.get("max_loras", 0))}
-    if isinstance(stated.get("structured_outputs_config"), Mapping):
-        stated["structured_outputs_config"] = StructuredOutputsConfig(**stated["structured_outputs_config"])
+    if isinstance(grammar := stated.get("structured_outputs_config"), Mapping):
+        stated["structured_outputs_config"] = StructuredOutputsConfig(**{"backend": "guidance", **grammar})
     return AsyncEngineArgs(**chosen | stated)
 
 

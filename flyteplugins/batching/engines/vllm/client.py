@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.inputs import tokens_input
 from vllm.lora.request import LoRARequest
+from vllm.platforms import current_platform
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.loggers import StatLoggerBase
@@ -57,6 +58,8 @@ class Client:
 
     def __init__(self, arguments: AsyncEngineArgs, on_step: Callable[[Step], None]) -> None:
         self.has_lora = bool(arguments.enable_lora)
+        self.keeps_base_apart = self.has_lora and current_platform.is_cpu()
+        """vLLM's CPU kernels give the base's rows the adapter in the last slot, if any row of the step has one."""
         self._closed = False
         self._on_step = on_step
         self._sequences: dict[Sequence, None] = {}

@@ -19,8 +19,17 @@ _DECIDE_ANSWERS = {
     "kv_cache_dtype",
     "load_format",
     "logits_processors",
+    "logprobs_mode",
+    "lora_target_modules",
+    "model_class_overrides",
+    "model_weights",
+    "override_generation_config",
     "quantization",
+    "quantization_config",
+    "reasoning_parser",
+    "structured_outputs_config",
     "tokenizer",
+    "tokenizer_mode",
     "tokenizer_revision",
 }
 
@@ -80,6 +89,8 @@ def _plain(value: Any) -> Any:
     """A value whose `repr` is the same in every process."""
     if isinstance(value, Mapping):
         return sorted((str(name), _plain(item)) for name, item in value.items())
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     return UserFunction(value, "an engine argument").source if callable(value) else value

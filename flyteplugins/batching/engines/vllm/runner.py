@@ -5,6 +5,7 @@ import contextlib
 import logging
 import threading
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from ...core.continuous import Feed
 from ...core.entries import Entry, Prepared
 from ...core.faults import as_engine_error
 from ...core.settings import Settings
+from ...core.threads import Executor
 from ...errors import EngineError, RecordError
 from ...records import Completion, Scores
 from ..base import ContinuousRunner
@@ -25,7 +27,8 @@ from .adapters import Adapter, Adapters
 from .arguments import engine_arguments
 from .client import Client, Sequence, Step
 from .engine import VLLM
-from .sampling import generating, scoring
+from .sampling import check_json, generating, scoring
+from .shapes import ModelShapes
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +56,6 @@ class VLLMRunner(ContinuousRunner):
         self._engine = engine
         self._settings = settings
         self._running: dict[Entry, Running] = {}
-        self._adapters = Adapters()
         self._no_lora = "this VLLM has enable_lora=False" if engine.engine_args.get("enable_lora") is False else None
         self._restarting = threading.Lock()
         self._client = self._start_client(adapters=engine.uses_adapters)
@@ -62,9 +64,13 @@ class VLLMRunner(ContinuousRunner):
         self._tokenizer = self._client.llm.get_tokenizer()
         self._end_tokens = end_tokens(SimpleNamespace(**config.try_get_generation_config()), self._tokenizer)
         self._prompts = Prompts(engine, self._tokenizer, max_len=config.max_model_len, vocab_size=self._vocab_size)
+        self._adapters = Adapters(ModelShapes(config))
+        self._tokenizing = Executor("batching-tokenize")
 
-    def prepare(self, entries: list[Entry]) -> list[Prepared | Exception]:
-        return [self._prepare(entry) for entry in entries]
+    async def prepare(self, entries: list[Entry]) -> list[Prepared | Exception]:
+        """Async, so that an adapter's download holds up no other request."""
+        works = await self._tokenizing.start(list, map(self._read, entries))
+        return await asyncio.gather(*map(self._with_adapter, works))
 
     async def serve(self, feed: Feed) -> None:
         self._feed = feed
@@ -82,20 +88,26 @@ class VLLMRunner(ContinuousRunner):
             await asyncio.gather(*tasks, return_exceptions=True)
 
     def close(self) -> None:
+        self._tokenizing.close()
         with self._restarting:
             self._client.close()
 
     def _start_client(self, *, adapters: bool) -> Client:
         return Client(engine_arguments(self._engine, self._settings, adapters=adapters), self._stepped)
 
-    def _prepare(self, entry: Entry) -> Prepared | Exception:
+    def _read(self, entry: Entry) -> Generate | Score | Exception:
         try:
-            work = self._prompts.read(entry.record, entry.options)
-            folder = None if work.options.adapter is None else self._adapters.find(work.options.adapter)
-        except RecordError as error:
-            return error
+            return self._prompts.read(entry.record, entry.options)
         except Exception as error:
-            return as_engine_error(error, "the record could not be prepared")
+            return _classified(error, "the record could not be prepared")
+
+    async def _with_adapter(self, work: Generate | Score | Exception) -> Prepared | Exception:
+        if isinstance(work, Exception):
+            return work
+        try:
+            folder = None if work.options.adapter is None else await self._adapters.find(work.options.adapter)
+        except Exception as error:
+            return _classified(error, "the adapter could not be fetched")
         return Prepared(Job(work, folder), len(work.prompt))
 
     async def _keep_fed(self) -> None:
@@ -113,8 +125,28 @@ class VLLMRunner(ContinuousRunner):
                 await self._client.drop(running.sequences)
 
     async def _start_all(self, entries: list[Entry]) -> None:
-        if not (self._client.has_lora or self._no_lora) and any(entry.record.adapter_folder for entry in entries):
+        if not (self._client.has_lora or self._no_lora) and any(map(_has_adapter, entries)):
             await self._turn_lora_on()
+        if not self._client.keeps_base_apart:
+            await self._start_together(entries)
+            return
+        adapters_run = any(map(_has_adapter, self._running))
+        for adapted in adapters_run, not adapters_run:
+            if alike := [entry for entry in entries if _has_adapter(entry) == adapted]:
+                await self._start_apart(alike)
+
+    async def _start_apart(self, alike: list[Entry]) -> None:
+        await self._until(lambda: all(_has_adapter(entry) == _has_adapter(alike[0]) for entry in self._running))
+        if not self._feed.stopping:
+            await self._start_together(alike)
+
+    async def _until(self, holds: Callable[[], bool]) -> None:
+        """Let the running records go on, and admit no others."""
+        while not (holds() or self._feed.stopping):
+            await self._feed.changed()
+            await self._abort_cancelled()
+
+    async def _start_together(self, entries: list[Entry]) -> None:
         request = entries[0].request
         alone = not self._running and all(entry.request is request for entry in entries)
         several = len(entries) > 1 or isinstance(entries[0].record.work, Score)
@@ -173,7 +205,10 @@ class VLLMRunner(ContinuousRunner):
                 output.finish_reason = made.finish_reason
             if entry.streams:
                 self._feed.emit(entry, output.take_text())
-        return output.completion()
+        completion = output.completion()
+        if sequence.constrained and completion.token_ids[-1] in self._end_tokens:
+            check_json(completion.text)
+        return completion
 
     async def _score(self, entry: Entry, work: Score, sequences: list[Sequence]) -> Scores:
         logprobs: dict[tuple[int, ...], float] = {}
@@ -189,7 +224,7 @@ class VLLMRunner(ContinuousRunner):
             return  # `serve` is about to raise, which tells every waiter
         if isinstance(error, VLLMClientError | ValueError) and not isinstance(error, RecordError):
             error = RecordError(f"vLLM refused the record: {error}")
-        self._feed.fail(entry, error if isinstance(error, RecordError) else as_engine_error(error, "vLLM failed"))
+        self._feed.fail(entry, _classified(error, "vLLM failed"))
 
     def _stepped(self, step: Step) -> None:
         self._feed.stepped(step.entries, step.tokens, step.output_tokens)
@@ -205,9 +240,7 @@ class VLLMRunner(ContinuousRunner):
     async def _turn_lora_on(self) -> None:
         """vLLM must know of LoRA when it starts, and is slower for it. So only those who use an adapter pay."""
         logger.warning("starting vLLM again to turn LoRA on; pass enable_lora=True to VLLM to save this second start")
-        while self._running and not self._feed.stopping:
-            await self._feed.changed()
-            await self._abort_cancelled()
+        await self._until(lambda: not self._running)
         if not self._feed.stopping:
             await asyncio.to_thread(self._restart_with_lora)
 
@@ -220,3 +253,11 @@ class VLLMRunner(ContinuousRunner):
             except Exception as error:
                 self._no_lora = f"vLLM does not start with it for this model: {error}"
                 self._client = self._start_client(adapters=False)
+
+
+def _has_adapter(entry: Entry) -> bool:
+    return entry.record.adapter_folder is not None
+
+
+def _classified(error: Exception, what_happened: str) -> Exception:
+    return error if isinstance(error, RecordError) else as_engine_error(error, what_happened)

@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 from vllm.sampling_params import MAX_LOGPROB_TOKEN_IDS, RequestOutputKind, SamplingParams, StructuredOutputsParams
 
+from ...errors import RecordError
 from ..llm.options import Options
 
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -29,6 +30,14 @@ def generating(options: Options, *, every_token: bool, end_tokens: Collection[in
         stream_interval=1 if every_token else options.max_tokens,
         skip_clone=True,
     )
+
+
+def check_json(text: str) -> None:
+    """Where a grammar fails on the way, vLLM forces the end token and calls that a normal stop."""
+    try:
+        json.loads(text, parse_int=str)
+    except json.JSONDecodeError:
+        raise RecordError(f"the schema can't be enforced: its output ended at {text[-80:]!r}") from None
 
 
 def scoring(endings: list[list[int]]) -> list[tuple[tuple[int, ...], SamplingParams]]:
