@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import re
 import select
 import subprocess
 import sys
@@ -24,11 +25,11 @@ def cores(pid=None):
     return {child for child in psutil.Process(pid).children() if "EngineCor" in child.name()}
 
 
-def ends(process):
+def ends(pid):
     """A killed process may stay a zombie, which psutil would wait on for ever."""
-    with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(process.pid), "rb", buffering=0) as ended:
+    with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(pid), "rb", buffering=0) as ended:
         if not select.select([ended], [], [], 30)[0]:
-            process.kill()
+            psutil.Process(pid).kill()
             return False
     return True
 
@@ -60,11 +61,10 @@ async def test_a_killed_core_fails_its_waiters_and_restarts_and_closing_drains_a
     abandoned.cancel()
     await llm.close()
     assert await asyncio.gather(*wanted) == [result] * 6
-    assert ends(core)
+    assert ends(core.pid)
 
 
-@pytest.mark.parametrize("ending", ["killed", "returns without closing"])
-def test_a_script_needs_no_main_guard_and_leaves_no_orphan(folder, tmp_path, ending):
+def test_a_script_needs_no_main_guard_and_killing_it_leaves_no_orphan(folder, tmp_path):
     script = tmp_path / "script.py"
     script.write_text(f"""
 from flyteplugins.batching import VLLM, Worker
@@ -78,18 +78,16 @@ input()
                 f"tokens {greedy(prompt(5), 5)}\n"
             )
             (core,) = cores(parent.pid)
-            if ending != "killed":
-                parent.communicate("\n", timeout=60)
-                assert parent.returncode == 0
         finally:
             parent.kill()
-    assert ends(core)
+    assert ends(core.pid)
 
 
-def test_it_starts_under_pyflyte_run(folder, tmp_path_factory):
+def test_it_starts_under_pyflyte_run_which_ends_it_without_closing(folder, tmp_path_factory):
     source = tmp_path_factory.mktemp("source") / "tokens.py"
     source.write_text(f"""
 import flytekit
+import psutil
 from flyteplugins.batching import VLLM, Worker
 from flyteplugins.batching.flytekit import worker_task
 
@@ -97,10 +95,15 @@ llm = Worker(VLLM({folder!r}))
 
 @worker_task(llm)
 async def complete() -> list[int]:
-    return (await llm.run({prompt(5)}, max_tokens=5)).token_ids
+    completion = await llm.run({prompt(5)}, max_tokens=5)
+    (core,) = [child for child in psutil.Process().children() if "EngineCor" in child.name()]
+    print("core's pid", core.pid)
+    return completion.token_ids
 
 @flytekit.workflow
 def main() -> list[int]:
     return complete()
 """)
-    assert str(greedy(prompt(5), 5)) in pyflyte_run(source, "main", cwd=tmp_path_factory.mktemp("run"))
+    printed = pyflyte_run(source, "main", cwd=tmp_path_factory.mktemp("run"))
+    assert str(greedy(prompt(5), 5)) in printed
+    assert ends(int(re.search(r"core's pid (\d+)", printed)[1]))
