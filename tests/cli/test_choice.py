@@ -26,8 +26,12 @@ def shout(text: list[str]) -> list[str]:
 @pytest.fixture(autouse=True)
 def project(tmp_path, monkeypatch):
     (tmp_path / "a_pipeline.py").write_text(PIPELINE)
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other/click.py").write_text(PIPELINE)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    sys.modules.pop("a_pipeline", None)
 
 
 @pytest.mark.parametrize("reference", ["a_pipeline:shout", "a_pipeline.py:shout"])
@@ -58,6 +62,8 @@ def test_a_model_gets_the_fingerprint_of_the_same_engine_in_python(name, engine)
         ("a_pipeline:shout --model m", "either MODULE:WORKER"),
         ("a_pipeline", "expected MODULE:WORKER"),
         ("no.pipeline:shout", "can't find 'no.pipeline'"),
+        ("elsewhere/a_pipeline.py:shout", "can't find 'elsewhere/a_pipeline.py'"),
+        ("other/click.py:shout", "has the name of another module"),
         ("a_pipeline:whisper", "has no 'whisper'; the workers there are: shout"),
         ("a_pipeline:env", "neither a Worker nor a batched task"),
         ("a_pipeline:shout --set dtype=float32", "only batcher settings"),

@@ -1,5 +1,7 @@
 """The token, and the files that clients may name."""
 
+import enum
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -89,6 +91,10 @@ class Page:
 
 class Document(pydantic.BaseModel):
     scan: File
+    dtype: str = "float32"  # as an array has
+
+    def __iter__(self):
+        return iter(())
 
 
 @pytest.mark.parametrize(
@@ -114,6 +120,35 @@ def test_the_guard_finds_a_file_wherever_it_is_in_a_record_or_an_option(folder, 
         assert "a.txt" in repr(read(shape(f"{folder}/open/a.txt"), check_uri))
         with pytest.raises(RecordError, match="--allow-uri"):
             read(shape(f"{folder}/secret.txt"), check_uri)
+
+
+def test_a_finish_whose_model_holds_a_file_needs_its_upload_prefix_listed(folder):
+    def finish(uri) -> Document:
+        return Document(scan=File(path=uri))
+
+    with Served(Worker(BatchFunction(lambda batch: batch, finish=finish))) as served:
+        response = served.run([f"{folder}/open/a.txt"], handling={"upload_prefix": "memory://raw"})
+    assert response.status_code == 400 and "raw data path" in response.text
+
+
+class Style(enum.Flag):
+    BOLD = 1
+
+
+class Lazy(pydantic.BaseModel):
+    scans: Iterable[File]
+
+
+def test_looking_for_files_leaves_a_record_whole():
+    def read(annotation, data):
+        def fn(batch: list[annotation]): ...
+
+        return Signature(BatchFunction(fn), exact=False).read_record(data, Access().check_uri)
+
+    assert list(read(Iterable[int], [1, 2])) == [1, 2]
+    assert read(Style, 1) is Style.BOLD
+    with pytest.raises(RecordError, match="annotate it as a list"):
+        read(Lazy, {"scans": []})
 
 
 @pytest.mark.parametrize(

@@ -213,3 +213,16 @@ def test_the_client_needs_no_torch_and_no_server_library(llm, folder):
     env = os.environ | {"FLYTE_BATCHING_URL_TINY": llm.url}
     printed = subprocess.check_output([sys.executable, "-c", script, folder / "llm"], env=env, text=True)
     assert json.loads(printed) == llm.worker.run_sync(Chat("a"), max_tokens=3).token_ids
+
+
+def test_an_earlier_answer_can_be_sent_back_with_its_empty_fields(api):
+    def reply(said, **fields):
+        answer = api.chat.completions.create(
+            model="tiny", messages=[*MESSAGES, said, *MESSAGES], max_tokens=2, **fields
+        )
+        return answer.choices[0].message.content
+
+    said = {"role": "assistant", "content": "a dog"}
+    assert reply(said | {"annotations": [], "tool_calls": []}, parallel_tool_calls=False) == reply(said)
+    with pytest.raises(openai.BadRequestError, match="only parts of the type 'text'"):
+        reply(said | {"content": [{"type": "image_url", "text": "a dog"}]})

@@ -6,10 +6,12 @@ import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
+from pydantic import AfterValidator
 
 from flyteplugins.batching import BatchFunction, EngineError, Worker
 from flyteplugins.batching.engines.remote.protocol import MAX_BODY_BYTES, MAX_DEPTH, MAX_ROWS
@@ -147,6 +149,18 @@ def test_an_engines_death_is_a_503_and_no_rows_result():
     with Served(Worker(BatchFunction(die))) as served:
         response = served.run([1, 2])
     assert response.status_code == 503 and "fell off" in response.json()["error"]["message"]
+
+
+def test_a_fault_of_the_servers_own_is_a_500_that_names_it_and_is_counted():
+    def needs_a_package(value):
+        raise ImportError("No module named 'absent'")
+
+    def fn(batch: list[Annotated[int, AfterValidator(needs_a_package)]]): ...
+
+    with Served(Worker(BatchFunction(fn))) as served:
+        response = served.run([1])
+        until(lambda: 'code="500"' in served.http.get("/metrics").text)
+    assert response.status_code == 500 and "absent" in response.json()["error"]["message"]
 
 
 def behind_a_held_call(held, served, *requests):

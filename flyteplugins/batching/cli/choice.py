@@ -94,11 +94,18 @@ def _worker_of(value: object) -> Worker | None:
 
 def _import(source: str) -> ModuleType:
     """A dotted name, looked up from the working directory too, or the path of a file."""
-    folder, name = (Path(source).parent, Path(source).stem) if source.endswith(".py") else (Path(), source)
+    is_file = source.endswith(".py")
+    folder, name = (Path(source).parent, Path(source).stem) if is_file else (Path(), source)
+    if is_file and not os.path.isfile(source):
+        raise click.UsageError(f"can't find {source!r} from {os.getcwd()}")
     sys.path.insert(0, os.path.abspath(folder))
     try:
-        return importlib.import_module(name)
+        module = importlib.import_module(name)
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise  # the module's own import failed, and its author needs the traceback
         raise click.UsageError(f"can't find {source!r} from {os.getcwd()}") from error
+    found = getattr(module, "__file__", None) or name
+    if is_file and Path(found).resolve() != Path(source).resolve():
+        raise click.UsageError(f"{source} has the name of another module, {found}: rename it")
+    return module

@@ -6,6 +6,7 @@ from fastapi import FastAPI, Request
 from fastapi.responses import Response
 from starlette.exceptions import HTTPException
 
+from ..engines.remote.protocol import CANCEL_PATH
 from ..errors import RecordError
 from ..worker import Worker, queue_of
 from .access import Access
@@ -20,11 +21,12 @@ from .submission import Desk
 def build_app(worker: Worker, access: Access) -> FastAPI:
     metrics, fingerprint = Metrics(worker), worker.engine.fingerprint
     desk = Desk(worker, metrics)
-    openai = OpenAIRoutes(desk, access)
+    run, openai = RunRoute(desk, access), OpenAIRoutes(desk, access)
 
     app = FastAPI(openapi_url=None, exception_handlers=dict.fromkeys((Refusal, RecordError, HTTPException), _refuse))
     app.add_middleware(Gate, access=access, fingerprint=fingerprint, metrics=metrics)
-    app.post("/v1/run")(RunRoute(desk, access).run)
+    app.post("/v1/run")(run.run)
+    app.post(CANCEL_PATH)(run.cancel)
     app.post("/v1/completions")(openai.completions)
     app.post("/v1/chat/completions")(openai.chat)
     app.post("/v1/embeddings")(openai.embeddings)

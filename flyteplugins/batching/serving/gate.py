@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 
 from starlette.datastructures import Headers
@@ -11,6 +12,8 @@ from ..engines.remote.protocol import FINGERPRINT_HEADER, MAX_BODY_BYTES, TOKEN_
 from .access import Access
 from .bodies import Refusal
 from .metrics import Metrics
+
+logger = logging.getLogger(__name__)
 
 OPEN_PATHS = frozenset({"/health", "/ready", "/metrics"})
 
@@ -43,6 +46,11 @@ class Gate:
         except asyncio.CancelledError:  # by uvicorn, when the time to drain is up
             if status is None:
                 await Refusal(503, "the server is shutting down").response()(scope, receive, send_marked)
+        except Exception as error:
+            if status is not None:
+                raise
+            logger.exception("a request failed")
+            await Refusal(500, f"{type(error).__name__}: {error}").response()(scope, receive, send_marked)
         finally:
             self._metrics.answered(status or 499, time.monotonic() - began)
         return None

@@ -18,10 +18,14 @@ def _only(*neutral: object) -> AfterValidator:
     return AfterValidator(check)
 
 
+def _is_text(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
+
+
 def _joined(content: Any) -> Any:
     if not isinstance(content, list):
         return content
-    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
+    if not all(map(_is_text, content)):
         raise ValueError("this server supports only parts of the type 'text'")
     return "".join(part["text"] for part in content)
 
@@ -102,6 +106,9 @@ class CompletionBody(GenerationBody):
 class Message(OpenAIBody):
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[str, BeforeValidator(_joined)]
+    # Clients send earlier answers back as they got them.
+    annotations: Annotated[list[Any], _only([])] = Field(default_factory=list)
+    tool_calls: Annotated[list[Any], _only([])] = Field(default_factory=list)
 
 
 class ChatBody(GenerationBody):
@@ -111,6 +118,7 @@ class ChatBody(GenerationBody):
     store: Annotated[bool, _only(False)] = False
     tools: Annotated[list[Any], _only([])] = Field(default_factory=list)
     tool_choice: Annotated[Any, _only("none")] = "none"
+    parallel_tool_calls: bool = True  # with no tools, neither value changes anything
 
     def options(self) -> dict[str, Any]:
         stated = self.max_completion_tokens

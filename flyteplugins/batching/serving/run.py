@@ -27,6 +27,7 @@ _SMALLEST_WINDOW = 256
 class Handling(Body):
     """What our client knows of a request besides its options."""
 
+    id: str | None = None
     exclusive: bool = False
     stream: bool = False
     key: str | None = None
@@ -41,10 +42,15 @@ class RunBody(Body):
     handling: Handling = Handling()
 
 
+class CancelBody(Body):
+    rows: dict[str, list[int]]
+
+
 class RunRoute:
     def __init__(self, desk: Desk, access: Access) -> None:
         self._desk, self._access, self._engine = desk, access, desk.worker.engine
         self._signatures = {exact: Signature(self._engine, exact=exact) for exact in (False, True)}
+        self._by_id: dict[str, Submission] = {}
 
     async def run(self, http: Request) -> Response:
         caller = self._desk.admit(http)
@@ -60,11 +66,20 @@ class RunRoute:
             records, options, prefix = [error] * len(body.records), {}, None  # or the client would seek a row at fault
         async with uploading_to(prefix):
             submission = await self._desk.submit(http, caller, records, options, handling.costs, handling.stream)
+        if handling.id is not None:
+            self._by_id[handling.id] = submission
+            http.state.cleanup.callback(self._by_id.pop, handling.id, None)
         if exact:
             return StreamingResponse(self._lines(submission), media_type=LINES)
         await submission.wait(raising=EngineError)  # an outage is no row's result
         results = b",".join(self._result(entry, exact) for entry in submission.entries)
         return json_response(b'{"results":[%b]}' % results, headers=submission.headers())
+
+    async def cancel(self, http: Request) -> Response:
+        for request_id, rows in (await read_body(http, CancelBody)).rows.items():
+            if (submission := self._by_id.get(request_id)) is not None:
+                submission.cancel(rows)
+        return json_response({})
 
     def _check(self, body: RunBody, exact: bool) -> None:
         rows = len(body.records)

@@ -65,6 +65,9 @@ class Submission:
         self._is_queued = True  # or a route that has yet to see its cancellation could still queue them
         self._queue.cancel(self.entries)
 
+    def cancel(self, rows: list[int]) -> None:
+        self._queue.cancel([self.entries[row] for row in set(rows) if 0 <= row < len(self.entries)])
+
     def headers(self) -> dict[str, str]:
         timing = {"server-timing": f"wait;dur={self.trace.wait_s * 1000:.3f}"}
         shared = {"x-batch": f"requests={self.trace.requests}; rows={self.trace.rows}"}
@@ -76,7 +79,7 @@ class Submission:
 
     def on_end(self, entry: Entry) -> None:
         if isinstance(entry.error, asyncio.CancelledError):
-            entry.error = EngineError("the server is shutting down")
+            entry.error = EngineError("the row was cancelled at the server")
         self._ended.append(entry)
         self._changed.set()
 

@@ -156,6 +156,19 @@ async def test_an_aborted_tasks_records_are_cancelled_at_the_server_and_no_other
     assert await spared == ["a"] and aborted.cancelled() and held.calls == [["a"]]
 
 
+async def test_a_record_that_is_cancelled_alone_does_not_run(connect):
+    held = Held()
+    served, client = connect(held, max_batch_size=1)
+    a, b, c, d = await client.submit_batch(list("abcd"))
+    await asyncio.to_thread(held.entered.wait)
+    for count, unwanted in enumerate((d, b), 1):
+        unwanted.cancel()
+        await eventually(lambda count=count: served.worker.stats.total_cancelled == count)
+    held.release.set()
+    assert await asyncio.gather(a, c) == ["a", "c"] and held.calls == [["a"], ["c"]]
+    assert client.stats.total_failed == 0
+
+
 async def test_a_trace_tells_who_shared_the_call_at_the_server(connect):
     held = Held()
     served, client = connect(held)

@@ -4,15 +4,17 @@ import datetime
 import enum
 import functools
 import json
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pydantic
 import pytest
 import torch
-from flyte.io import File
+from flyte.io import Dir, File
 from flytekit import FlyteFile
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -92,6 +94,60 @@ def test_annotated_values_arrive_as_they_left(annotation, value):
     assert type(arrived) is type(value) and repr(arrived) == repr(value)
 
 
+@dataclass
+class Cat:
+    name: str
+
+
+@dataclass
+class Dog:
+    name: str
+
+
+@dataclass
+class Home:
+    pets: list["Cat | Dog | Home"]
+
+
+CASES = {
+    str: "abcd",
+    bytes: b"\xff",
+    int: 1,
+    float: float("inf"),
+    Path: Path("/a"),
+    File: File(path="/a"),
+    Dir: Dir(path="/a"),
+    datetime.date: datetime.date(2000, 1, 2),
+    list[float]: [1.0],
+    tuple[float]: (1.0,),
+    np.ndarray: np.ones(1, np.float32),
+    Cat: Cat("a"),
+    Dog: Dog("a"),
+    Home: Home([Dog("a"), Home([Cat("b")])]),
+    Person: Person(birthday=datetime.date(2000, 1, 2)),
+}
+
+
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_union_keeps_the_case_that_was_sent(step, strict):
+    codec = Codec(functools.reduce(operator.or_, list(CASES)[::step]), "it", exact=True, strict=strict)
+    for value in CASES.values():
+        assert repr(codec.read(json.loads(codec.write(value)))) == repr(value)
+
+
+def test_a_value_of_no_case_is_converted_or_refused():
+    assert carried(str | list[float], np.ones(1), strict=False) == [1.0]
+    with pytest.raises(RecordError, match="valid string"):
+        carried(str | list[float], 1)
+
+
+@pytest.mark.parametrize("annotation", [str, str | list[int]])
+def test_bytes_do_not_pass_for_text(annotation):
+    with pytest.raises(RecordError, match="bytes are not expected"):
+        carried(annotation, b"abc")
+
+
 def test_a_file_travels_as_its_uri():
     assert Codec(File, "it", exact=True, strict=True).write(File(path="memory://a/b.txt")) == b'"memory://a/b.txt"'
 
@@ -148,10 +204,16 @@ def sent(error):
         FileNotFoundError(2, "No such file", "a.txt"),
         ValueError(object()),
         MemoryError(),
+        UnicodeDecodeError("utf-8", b"\xff", 0, 1, "invalid start byte"),
     ],
 )
 def test_an_error_keeps_its_type_and_message(error):
     assert (type(sent(error)), str(sent(error))) == (type(error), str(error))
+
+
+def test_an_os_error_keeps_its_number_and_file():
+    error = sent(FileNotFoundError(2, "No such file", "a.txt"))
+    assert (error.errno, error.filename) == (2, "a.txt")
 
 
 def test_an_error_of_a_class_that_the_client_lacks_becomes_its_nearest_base():

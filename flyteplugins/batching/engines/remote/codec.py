@@ -9,6 +9,7 @@ from pydantic_core import SchemaSerializer, SchemaValidator, core_schema, to_jso
 from ...errors import RecordError
 from .files import file_at, file_kind, uri_of
 from .tags import array_kind, as_array, tagged, untagged
+from .unions import numbered
 
 CheckUri = Callable[[str], None]
 """Raises `RecordError` for a URI that must not be opened."""
@@ -29,12 +30,13 @@ class Codec:
 
     def __init__(self, annotation: Any, role: str, *, exact: bool, strict: bool, expected: str | None = None) -> None:
         self._role, self._exact, self._strict, self._expected = role, exact, strict, expected
-        self.holds_files = False
+        self.holds_files = self._holds_bytes = False
         config: Any = {
             "ser_json_bytes": "base64",
             "val_json_bytes": "base64",
             "ser_json_inf_nan": "constants" if exact else "strings",
         }
+        self._config = config
         extra: ConfigDict = {"arbitrary_types_allowed": True, "extra": "forbid" if strict else "ignore"}
         try:  # in a tuple, since a dataclass takes a config only from what holds it
             schema = dict(TypeAdapter(tuple[annotation], config=config | extra).core_schema)
@@ -44,6 +46,8 @@ class Codec:
         self._validator, self._serializer = SchemaValidator(adapted, config), SchemaSerializer(adapted, config)
 
     def write(self, value: Any) -> bytes:
+        if self._exact and isinstance(value, bytes) and not self._holds_bytes:  # its base64 would pass for text
+            raise RecordError(self._misfit(value, "bytes are not expected"))
         try:
             return self._serializer.to_json((value,), by_alias=True, warnings=False, fallback=_plain)[1:-1]
         except Exception as error:
@@ -66,14 +70,17 @@ class Codec:
         for problem in problems:
             if isinstance(cause := problem.get("ctx", {}).get("error"), RecordError):
                 return str(cause)
+        found = [": ".join([*map(str, problem["loc"][1:]), problem["msg"]]) for problem in problems[:3]]
+        return self._misfit(data, "; ".join(found))
+
+    def _misfit(self, data: Any, reason: str) -> str:
         if self._expected is not None:
             return f"{self._role} must be {self._expected}, not {data!r:.80}"
-        found = [": ".join([*map(str, problem["loc"][1:]), problem["msg"]]) for problem in problems[:3]]
-        return f"{self._role} does not fit the function's annotation: {'; '.join(found)}; got {data!r:.80}"
+        return f"{self._role} does not fit the function's annotation: {reason}; got {data!r:.80}"
 
     def _adapted(self, schema: Any) -> Any:
-        if isinstance(schema, list):
-            return list(map(self._adapted, schema))
+        if type(schema) in (list, tuple):  # a union's case may be a tuple, with its label
+            return type(schema)(map(self._adapted, schema))
         if not isinstance(schema, dict):
             return schema
         # flytekit wraps its files in a validator that would upload them, which goes too.
@@ -86,10 +93,15 @@ class Codec:
             write = tagged if self._exact else _plain
             return _custom(schema, lambda data, check_uri: as_array(kind, untagged(data, check_uri)), write)
         if hasattr(cls, "__pydantic_validator__"):  # such a class reads and writes itself
+            self._adapted(schema.get("schema"))  # only to learn whether it holds files
             return schema
+        self._holds_bytes |= schema.get("type") in ("bytes", "any")
         if self._exact and _is_untyped(schema):
             return _custom(schema, untagged, tagged)
-        return {name: part if name in _LEFT_ALONE else self._adapted(part) for name, part in schema.items()}
+        if schema.get("type") == "generator":  # pydantic would give an iterator, which can be read only once
+            return core_schema.list_schema(self._adapted(schema["items_schema"]), ref=schema.get("ref"))
+        adapted = {name: part if name in _LEFT_ALONE else self._adapted(part) for name, part in schema.items()}
+        return numbered(schema, adapted, self._config) if self._exact and schema.get("type") == "union" else adapted
 
 
 def _is_untyped(schema: dict[str, Any]) -> bool:

@@ -18,12 +18,13 @@ def describe(error: BaseException, *, exact: bool) -> dict[str, Any]:
     if exact:
         described["classes"] = [[cls.__module__, cls.__qualname__] for cls in type(error).__mro__]
         with contextlib.suppress(TypeError, RecursionError):
-            described["state"] = tagged([error.args, vars(error)])
+            args = error.__reduce__()[1] if _is_built_in(type(error)) else error.args  # with an OSError's file name
+            described["state"] = tagged([args, vars(error)])
     return described
 
 
 def rebuild(described: dict[str, Any]) -> Exception:
-    """The nearest class that this process has already imported. No constructor runs."""
+    """The nearest class that this process has already imported. Only a built-in class's constructor runs."""
     message = described["message"]
     states: list[Any] = [((message,), {})]
     with contextlib.suppress(KeyError, ImportError):
@@ -31,14 +32,25 @@ def rebuild(described: dict[str, Any]) -> Exception:
     for cls in _known(described["classes"]):
         for args, attributes in states:
             with contextlib.suppress(Exception):
-                error = cls.__new__(cls, *args)
-                error.args = args
+                error = _made(cls, args)
                 vars(error).update(attributes)
                 if str(error) == message:
                     if cls.__name__ != described["type"]:
                         error.add_note(f"On the server this was a {described['type']}.")
                     return error
     return RuntimeError(f"{described['type']}: {message}")
+
+
+def _made(cls: type[Exception], args: tuple[Any, ...]) -> Exception:
+    if _is_built_in(cls):
+        return cls(*args)
+    error = cls.__new__(cls, *args)
+    error.args = args
+    return error
+
+
+def _is_built_in(cls: type) -> bool:
+    return cls.__module__ == "builtins"
 
 
 def _known(classes: list[list[str]]) -> Iterator[type[Exception]]:

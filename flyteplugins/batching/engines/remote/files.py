@@ -3,9 +3,11 @@
 import dataclasses
 import importlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence, Set
 from pathlib import PurePath
 from typing import Any
+
+from ...errors import RecordError
 
 _HOMES = {
     "File": "flyte.io",
@@ -57,8 +59,11 @@ def _parts(value: Any) -> list[Any]:
         return [*value, *value.values()]
     if dataclasses.is_dataclass(value):
         return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-    # A pydantic model iterates over its fields. An array holds only numbers.
-    return list(value) if hasattr(value, "__iter__") and not hasattr(value, "dtype") else []
+    if hasattr(value, "__pydantic_extra__"):
+        return [*vars(value).values(), value.__pydantic_extra__]
+    if isinstance(value, Iterator):  # looking into it would use it up
+        raise RecordError("a pydantic model's Iterable field can't be served; annotate it as a list")
+    return list(value) if isinstance(value, Sequence | Set) else []
 
 
 def _flyte_bases(cls: object) -> list[str]:

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import uuid
 from typing import Any, NamedTuple
 
 from ...core.continuous import Feed
@@ -40,10 +41,17 @@ class Flight:
         self._output_tokens = 0
         self._text = ""
         self._losses = 0
+        self._id = ""
+        self._rows_there: dict[Entry, int] = {}
 
     @property
     def is_wanted(self) -> bool:
         return not all(entry.ended for entry in self.unanswered)
+
+    def cancel_unwanted(self) -> None:
+        """Tell the server of the rows that it holds and nobody waits for."""
+        if unwanted := [entry for entry in self._rows_there if entry.ended and entry in self.unanswered]:
+            self._link.cancel(self._id, [self._rows_there.pop(entry) for entry in unwanted])
 
     async def run(self) -> None:
         """Ends every entry, whatever happens."""
@@ -76,11 +84,13 @@ class Flight:
                 await self._deliver(entries[len(entries) // 2 :])
 
     async def _attempt(self, entries: list[Entry]) -> None:
-        text = ""
-        async with contextlib.aclosing(self._link.post(_body(entries), self._caller)) as lines:
+        text, self._id, self._rows_there = "", uuid.uuid4().hex, {}
+        async with contextlib.aclosing(self._link.post(_body(entries, self._id), self._caller)) as lines:
             async for line in lines:
                 if "greeting" in line:
                     self._losses += 1  # until a result shows otherwise
+                    self._rows_there = {entry: row for row, entry in enumerate(entries)}
+                    self.cancel_unwanted()
                 if "trace" in line:
                     self._note_trace(line["trace"])
                 if "text" in line:
@@ -145,7 +155,7 @@ class Flight:
                 trace.time_to_first_token_s = waited_here_s + there["time_to_first_token_s"]
 
 
-def _body(entries: list[Entry]) -> bytes:
+def _body(entries: list[Entry], request_id: str) -> bytes:
     first = entries[0]
     parcels: list[Parcel] = [entry.record for entry in entries]
     fields = [b'"records":[%b]' % b",".join(parcel.record for parcel in parcels)]
@@ -155,6 +165,7 @@ def _body(entries: list[Entry]) -> bytes:
         fields.append(b'"row_options":[%b]' % b",".join(parcel.options for parcel in parcels))
     costs = [parcel.cost for parcel in parcels]
     handling = {
+        "id": request_id,
         "exclusive": first.request.exclusive,
         "stream": first.streams,
         "key": None if first.key is None else digest(first.key),

@@ -14,7 +14,7 @@ from typing import Any
 import httpx
 
 from ...errors import EngineError, RecordError
-from .protocol import CALLER_HEADER, FINGERPRINT_HEADER, HEARTBEAT_S, LINES, TOKEN_VARIABLE
+from .protocol import CALLER_HEADER, CANCEL_PATH, FINGERPRINT_HEADER, HEARTBEAT_S, LINES, TOKEN_VARIABLE
 
 logger = logging.getLogger(__name__)
 
@@ -50,11 +50,12 @@ class Link:
         # A client for each connection: httpx's own pool takes time quadratic in its connections.
         self._idle: list[httpx.AsyncClient] = []
         self._heard_at = self._warned_at = -math.inf
+        self._unwanted: dict[str, list[int]] = {}
+        self._canceller: asyncio.Task[None] | None = None
 
     async def post(self, body: bytes, caller: str) -> AsyncGenerator[dict[str, Any]]:
         """The lines of the answer. Raises `Unavailable`, `RecordError` for a body that is refused, or `EngineError`."""
-        client = self._idle.pop() if self._idle else httpx.AsyncClient(verify=self._tls, timeout=_TIMEOUT)
-        headers = self._headers | {CALLER_HEADER: caller}
+        client, headers = self._client(), self._headers | {CALLER_HEADER: caller}
         try:
             async with client.stream("POST", f"{self.url}/v1/run", content=body, headers=headers) as response:
                 if response.status_code != 200 or response.headers.get("content-type") != LINES:
@@ -76,6 +77,12 @@ class Link:
         finally:
             self._idle.append(client)
 
+    def cancel(self, request_id: str, rows: list[int]) -> None:
+        """Ask the server to drop these rows. Nothing waits for that, and a failure only wastes the server's time."""
+        self._unwanted.setdefault(request_id, []).extend(rows)
+        if self._canceller is None or self._canceller.done():
+            self._canceller = asyncio.create_task(self._send_unwanted())
+
     async def back_off(self, failure: Unavailable, attempts: int, since: float) -> None:
         """Wait before another attempt, or raise if the server has done nothing for us for too long after `since`."""
         now = time.monotonic()
@@ -91,8 +98,24 @@ class Link:
         await asyncio.sleep(min(max(pause_s, failure.retry_after_s), self._patience_s - waited_s))
 
     async def close(self) -> None:
+        if self._canceller is not None:
+            self._canceller.cancel()
+            await asyncio.wait([self._canceller])
         while self._idle:
             await self._idle.pop().aclose()
+
+    def _client(self) -> httpx.AsyncClient:
+        return self._idle.pop() if self._idle else httpx.AsyncClient(verify=self._tls, timeout=_TIMEOUT)
+
+    async def _send_unwanted(self) -> None:
+        client = self._client()
+        try:
+            while self._unwanted:
+                rows, self._unwanted = self._unwanted, {}
+                with contextlib.suppress(httpx.HTTPError):
+                    await client.post(self.url + CANCEL_PATH, json={"rows": rows}, headers=self._headers)
+        finally:
+            self._idle.append(client)
 
     def _refusal(self, response: httpx.Response) -> Exception:
         status, message = response.status_code, f"{response.text:.200}"

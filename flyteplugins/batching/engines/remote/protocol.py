@@ -8,11 +8,15 @@ Anyone may post JSON to `/v1/run` and get one answer. Our client asks for `LINES
     {}                                                    when there has been nothing to say for `HEARTBEAT_S`
 
 In that dialect values are *exact*: what plain JSON would blur, such as an array's dtype, is spelt out.
+
+A disconnect cancels a whole request. To cancel some rows of one that stated a `handling.id`, our client posts
+`{"rows": {id: [row, ...]}}` to `CANCEL_PATH`. An id that the server does not hold is no error.
 """
 
 from dataclasses import dataclass
 
 LINES = "application/vnd.flyte-batching.v1+ndjson"
+CANCEL_PATH = "/v1/run/cancel"
 CALLER_HEADER = "x-batch-caller"
 FINGERPRINT_HEADER = "x-batch-fingerprint"
 TOKEN_VARIABLE = "FLYTE_BATCHING_TOKEN"

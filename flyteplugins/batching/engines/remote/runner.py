@@ -54,7 +54,7 @@ class RemoteRunner(ContinuousRunner):
         try:
             while not feed.stopping:
                 if feed.cancelled():
-                    self._hang_up_unwanted()
+                    self._cancel_unwanted()
                 # While the server has plenty, freed places gather for a moment, so that records travel together.
                 pause_s = top_up_at - time.monotonic()
                 gathering = pause_s > 0 and self._away() > self._greeting.window // 2
@@ -73,9 +73,11 @@ class RemoteRunner(ContinuousRunner):
     def _away(self) -> int:
         return sum(len(flight.unanswered) for flight in self._flights.values())
 
-    def _hang_up_unwanted(self) -> None:
+    def _cancel_unwanted(self) -> None:
         for task, flight in self._flights.items():
-            if flight.unanswered and not flight.is_wanted:
+            if flight.is_wanted:
+                flight.cancel_unwanted()
+            elif flight.unanswered and not task.cancelling():  # a second cancel could interrupt the hanging up
                 task.cancel()
 
     def _send(self, admitted: list[Entry], feed: Feed) -> None:
