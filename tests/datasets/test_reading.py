@@ -195,7 +195,8 @@ def test_bad_jsonl_rows_get_their_line_and_the_rest_run(tmp_path):
 )
 def test_an_oversized_row_fails_alone(tmp_path, name, layout, line):
     first, second = run_bytes(tmp_path, name, layout % ("x" * (MAX_ROW_CHARS + 10)))
-    assert first["error"] == f"line {line}: the row is over the limit of 16,000,000 characters"
+    assert first["error"].startswith(f"line {line}: the row is over the limit of 16,000,000 characters")
+    assert ("runs to line 3. If those lines are several rows" in first["error"]) == ("and more" in layout)
     assert second["error"] == f"line {layout.count(chr(10))}: ValueError: no good"
 
 

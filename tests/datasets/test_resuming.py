@@ -192,6 +192,17 @@ def test_too_many_errors_stop_the_job_and_can_be_retried(tmp_path, model, job):
     assert outputs(tmp_path / "out.jsonl") == SHOUTED
 
 
+def test_a_row_that_fails_again_gets_its_new_error(model, job):
+    for cause in "first", "second", "third":
+        model.fail_at("row 0", ValueError(cause))
+        assert job(retry_errors=True).first_error == f"line 1: ValueError: {cause}"
+
+
+def test_the_state_cannot_take_the_outputs_place(tmp_path, job):
+    with pytest.raises(RecordError, match="the output's place"):
+        job(state=tmp_path / "out.jsonl")
+
+
 def test_as_many_errors_as_allowed_do_not_stop_it(model, job):
     model.fail_at("row 7", ValueError("no good"))
     summary = job(max_errors=1)

@@ -94,7 +94,8 @@ class DelimitedReader(Reader):
                 except _TooLongError:
                     if not lines.skip_row():
                         raise self._unclosed(first) from None
-                    yield first, [], TOO_LONG
+                    span = f", and runs to line {lines.count:,}. If those lines are several rows, a quote is not closed"
+                    yield first, [], TOO_LONG + (span if lines.count > first else "")
                 except csv.Error:
                     if lines.count > first:
                         raise self._unclosed(first) from None

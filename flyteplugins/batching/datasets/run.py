@@ -104,6 +104,8 @@ def _check_places(source: Location, target: Location, state: Location) -> None:
         raise RecordError(f"the output {target} would overwrite or join the input {source}; name another")
     if source.holds(state):
         raise RecordError(f"the state folder {state} can't be in the input {source}; name another with --state")
+    if target.holds(state):
+        raise RecordError(f"the state folder {state} would take the output's place; name another with --state")
     checked_format(target)
     if target.kind() not in (None, "file"):
         raise RecordError(f"the output {target} is a folder or a device; name a file")

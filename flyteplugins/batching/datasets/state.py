@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import time
 import uuid
 from bisect import bisect_left
 from collections import deque
@@ -21,7 +22,7 @@ from .results import SCHEMA
 FORMAT, VERSION = "flyteplugins-batching job", 1
 TO_DO, FAILED, DONE = range(3)
 
-_PART = re.compile(r"(\d+)-(\d+)-\w+\.parquet")
+_PART = re.compile(r"(\d+)-(\d+)-(\w+)\.parquet")
 _NOTE = re.compile(r"[0-9a-f]{64}")
 _READ_AHEAD = 8
 
@@ -29,6 +30,8 @@ _READ_AHEAD = 8
 class Part(NamedTuple):
     first: int
     last: int
+    stamp: str
+    """Sorts as the parts were written."""
     location: Location
 
 
@@ -41,7 +44,7 @@ class Parts:
     def add(self, table: pa.Table) -> None:
         sink, rows = pa.BufferOutputStream(), table["row"]
         pq.write_table(table, sink, use_dictionary=False, write_statistics=False, write_page_checksum=True)
-        name = f"{rows[0].as_py():012}-{rows[-1].as_py():012}-{uuid.uuid4().hex[:12]}.parquet"
+        name = f"{rows[0].as_py():012}-{rows[-1].as_py():012}-{time.time_ns():x}{uuid.uuid4().hex[:8]}.parquet"
         (self.folder / name).write(sink.getvalue().to_pybytes())
 
     def progress(self, rows: range) -> bytearray:
@@ -57,18 +60,22 @@ class Parts:
         return (table for _, table in self._read(range(count)))
 
     def in_order(self, count: int) -> Callable[[range], pa.Table]:
-        """A function that gives the outcomes of consecutive ranges of rows, once each. A result beats an error."""
+        """A function that gives the outcomes of consecutive ranges of rows, once each.
+
+        A result beats an error, and a later error an earlier one.
+        """
         parts = self._read(range(count))
         coming = next(parts, None)
-        held: list[tuple[list[int], pa.Table]] = []
+        held: list[tuple[str, list[int], pa.Table]] = []
 
         def take(rows: range) -> pa.Table:
             nonlocal coming, held
             while coming is not None and coming[0].first < rows.stop:
-                held.append((coming[1]["row"].to_pylist(), coming[1]))
+                held.append((coming[0].stamp, coming[1]["row"].to_pylist(), coming[1]))
                 coming = next(parts, None)
-            slices = [table[bisect_left(at, rows.start) : bisect_left(at, rows.stop)] for at, table in held]
-            held = [(at, table) for at, table in held if at[-1] >= rows.stop]
+            held.sort(key=lambda part: part[0])
+            slices = [table[bisect_left(at, rows.start) : bisect_left(at, rows.stop)] for _, at, table in held]
+            held = [(stamp, at, table) for stamp, at, table in held if at[-1] >= rows.stop]
             found = pa.concat_tables([SCHEMA.empty_table(), *slices])
             keys = zip(found["error"].is_null().to_pylist(), found["row"].to_pylist(), range(len(found)), strict=True)
             best = {row: index for _, row, index in sorted(keys)}
@@ -85,7 +92,8 @@ class Parts:
     def _read(self, rows: range) -> Iterator[tuple[Part, pa.Table]]:
         """The parts that may hold any of `rows`, by their first row."""
         named = ((_PART.fullmatch(file.name), file) for file in self.folder.children())
-        parts = sorted((Part(int(name[1]), int(name[2]), file) for name, file in named if name), key=lambda p: p.first)
+        parts = [Part(int(name[1]), int(name[2]), name[3], file) for name, file in named if name]
+        parts.sort(key=lambda part: part.first)
         for part, data in _fetched(part for part in parts if part.first < rows.stop and part.last >= rows.start):
             try:
                 file = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
