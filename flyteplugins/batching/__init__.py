@@ -49,4 +49,11 @@ if not TYPE_CHECKING:  # a type checker would take every misspelt name for one o
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(_HOMES[name], __name__), name)
+
+        def find() -> Any:
+            return getattr(importlib.import_module(_HOMES[name], __name__), name)
+
+        try:
+            return find()
+        except ModuleNotFoundError:  # raised again when it is called, so that `import *` needs no extra
+            return lambda *args, **kwargs: find()(*args, **kwargs)
