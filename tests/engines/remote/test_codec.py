@@ -77,6 +77,7 @@ def test_values_of_no_stated_type_keep_their_types(value):
         (tuple[int, str], (1, "a")),
         (dict[int, set[str]], {1: {"a"}}),
         (dict, {1: (2, 3)}),
+        (dict[int | str, bytes | str], {"a": b"a"}),
         (Sequence[int], [1, 2]),
         (Tree, Tree(Colour.RED, [Tree(Colour.RED, [], note=(1, 2))])),
         (Person, Person(birthday=datetime.date(2000, 1, 2))),

@@ -14,8 +14,8 @@ from .unions import numbered
 CheckUri = Callable[[str], None]
 """Raises `RecordError` for a URI that must not be opened."""
 
-# The parts of a pydantic schema that hold no schema for JSON.
-_LEFT_ALONE = frozenset({"metadata", "default", "serialization", "python_schema"})
+# The parts of a pydantic schema that hold no schema for JSON, and a dict's keys, which JSON needs as text.
+_LEFT_ALONE = frozenset({"metadata", "default", "serialization", "python_schema", "keys_schema"})
 
 
 def any_uri(uri: str) -> None:
