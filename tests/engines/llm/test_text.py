@@ -1,5 +1,6 @@
 import hypothesis.strategies as st
-from hypothesis import given, settings
+from hypothesis import example, given, settings
+from tokenizers import Tokenizer, decoders, models
 
 from flyteplugins.batching.engines.llm.options import Options
 from flyteplugins.batching.engines.llm.prompts import Generate
@@ -40,6 +41,21 @@ def test_pieces_never_split_a_character_or_show_a_stop_string(prompt, text, stop
 def test_any_tokens_stream_as_they_decode(tokens):
     pieces, completion = write(tokens, max_tokens=len(tokens))
     assert "".join(pieces) == completion.text == tiny_tokenizer().decode(tokens, skip_special_tokens=True)
+
+
+@seeded
+@given(prompt=TEXT, text=TEXT, stream=st.booleans())
+@example(prompt="日日", text="🙂e", stream=False)
+def test_characters_spelled_in_bytes_survive_a_context_that_starts_inside_one(prompt, text, stream):
+    """As in Llama 2, Mistral and Phi-3, where one stray byte spoils the whole run of bytes that it is in."""
+    vocabulary = [*(f"<0x{byte:02X}>" for byte in range(256)), *"the "]
+    tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(vocabulary)}, [], byte_fallback=True))
+    tokenizer.decoder = decoders.ByteFallback()
+    output, pieces = Output(Generate(tokenizer.encode(prompt).ids, Options()), tokenizer, {END}), []
+    for token in [*tokenizer.encode(text).ids, END]:
+        output.add(token)
+        pieces.append(output.take_text() if stream else "")
+    assert "".join([*pieces, output.take_text()]) == output.completion().text == text
 
 
 def test_the_earliest_stop_string_ends_the_output_even_on_its_last_token():

@@ -60,6 +60,9 @@ class Output:
         if not self._undecoded:
             return
         before = self._tokenizer.decode(self._context, skip_special_tokens=True)
+        while before.startswith(_UNFINISHED):  # with byte fallback, half a character spoils the bytes after it too
+            del self._context[0]
+            before = self._tokenizer.decode(self._context, skip_special_tokens=True)
         after = self._tokenizer.decode(self._context + self._undecoded, skip_special_tokens=True)
         if not after.startswith(before):  # new bytes changed how the context reads
             before, after = "", self._tokenizer.decode(self._undecoded, skip_special_tokens=True)
