@@ -48,10 +48,17 @@ def prepack(model: nn.Module) -> None:
     """Replace the model's plain linear layers with packed ones where possible. It can't be moved afterwards."""
     for parent in [module for module in model.modules() if next(module.children(), None) is not None]:
         for name, child in list(parent.named_children()):
+            if is_hooked(child):
+                continue
             if type(child) is nn.Linear and can_pack(child.weight):
                 setattr(parent, name, PackedLinear(child.weight, child.bias))
             elif type(child) is Conv1D and can_pack(child.weight):  # GPT-2's linear layer
                 setattr(parent, name, PackedLinear(child.weight.T, child.bias))
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """Whether code is attached to the module, which replacing it would lose."""
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
 
 
 def can_pack(weight: torch.Tensor) -> bool:

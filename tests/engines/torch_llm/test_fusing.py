@@ -32,7 +32,11 @@ def test_merged_layers_are_right_in_any_order_and_on_different_inputs():
 
 def test_a_norm_that_computes_something_else_is_left_alone():
     model = tiny_model()
-    odd = model.model.norm
-    odd.register_forward_hook(lambda _, inputs, out: out + 1)
+
+    class OddRMSNorm(type(model.model.norm)):
+        def forward(self, x):
+            return super().forward(x) + 1
+
+    odd = model.model.norm = OddRMSNorm(64)
     fuse(model)
     assert model.model.norm is odd

@@ -155,3 +155,20 @@ def test_a_real_model_matches_generate():
         prompt = tokenizer.apply_chat_template([{"role": "user", "content": question}], add_generation_prompt=True)
         assert completion.token_ids == greedy(model, prompt["input_ids"], 10)
     assert "Paris" in completions[0].text
+
+
+def test_a_prompt_past_a_limit_that_the_config_names_differently_fails_alone():
+    with worker_for(tiny_model("mpt", max_seq_len=64, max_position_embeddings=None)) as worker:
+        refused, fitting = worker.map_sync([prompt_of(70), prompt_of(9)], max_tokens=1, return_exceptions=True)
+    assert isinstance(refused, RecordError) and "the model takes 64" in str(refused)
+    assert len(fitting.token_ids) == 1
+
+
+@pytest.mark.parametrize("layer", ["self_attn.v_proj", "mlp.down_proj", "input_layernorm"])
+def test_hooks_on_the_layers_that_a_cpu_replaces_still_apply(layer):
+    model = tiny_model()
+    first, second = (block.get_submodule(layer) for block in model.model.layers)
+    first.register_forward_hook(lambda _, inputs, out: out.clamp(max=2))
+    second.register_forward_pre_hook(lambda _, inputs: inputs[0].clamp(max=2))
+    with worker_for(model) as worker:
+        assert_matches_generate(worker, model)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..prepack import Packed, PackedLinear, can_pack, pack, prepack
+from ..prepack import Packed, PackedLinear, can_pack, is_hooked, pack, prepack
 
 _SAME_INPUT = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
 _GLIBC_LARGEST_KEPT_BYTES = 31 << 20
@@ -49,7 +49,7 @@ class _Merged:
 
 def _merge(parent: nn.Module, names: tuple[str, ...]) -> None:
     layers: list[Any] = [getattr(parent, name, None) for name in names]
-    if not all(type(layer) is nn.Linear and can_pack(layer.weight) for layer in layers):
+    if not all(type(layer) is nn.Linear and can_pack(layer.weight) and not is_hooked(layer) for layer in layers):
         return
     if len({(layer.in_features, layer.bias is None) for layer in layers}) == 1:
         merged = _Merged(layers)
@@ -74,7 +74,7 @@ def _as_rms_norm(module: Any) -> _RMSNorm | None:
     eps, weight = getattr(module, "variance_epsilon", getattr(module, "eps", None)), getattr(module, "weight", None)
     if not type(module).__name__.endswith("RMSNorm") or not isinstance(eps, float) or weight is None:
         return None
-    if weight.dim() != 1 or weight.dtype != torch.float32:
+    if weight.dim() != 1 or weight.dtype != torch.float32 or is_hooked(module):
         return None
     x = torch.linspace(-1, 2, len(weight)) * torch.tensor([[[1e-4], [1.0]]])
     candidates = (_RMSNorm(weight + offset, eps) for offset in (0, 1))

@@ -50,7 +50,7 @@ def twin(model: Any) -> Any:
 def max_length(engine: TorchLLM, model: Any) -> int:
     """How many tokens a prompt and its output may have together."""
     config = model.config.get_text_config()
-    limit = getattr(config, "max_position_embeddings", None)
+    limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)  # MPT's name
     if engine.max_model_len is None:
         return int(rotary_switch(model) or limit or _DEFAULT_LENGTH)
     if limit and engine.max_model_len > limit:
