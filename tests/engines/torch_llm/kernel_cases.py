@@ -138,5 +138,20 @@ def test_a_model_that_cannot_be_captured_runs_without_graphs(decoder_and_referen
     decoder, reference = decoder_and_reference
     decoder.model.model.norm.register_forward_hook(lambda _, inputs, out: out + 0 * out.sum().item())
     graphs.accelerate(decoder, reference)
-    assert not decoder.graphs and "without CUDA graphs" in caplog.text
+    assert not decoder.graphs and "without CUDA graphs: the model waits for a tensor's values, in item" in caplog.text
+    reference.check(decoder)
+
+
+@pytest.mark.parametrize("family", PAGED)
+def test_a_paged_family_never_makes_the_host_wait(family):
+    model = tiny_model(family).to(DEVICE)
+    model.set_attn_implementation(IMPLEMENTATION)
+    assert graphs.host_read(model) is None
+
+
+def test_graphs_that_change_the_logits_are_given_up(decoder_and_reference, monkeypatch, caplog):
+    decoder, reference = decoder_and_reference
+    monkeypatch.setattr(graphs, "capture", lambda _, model: {64: lambda: decoder.forward(model, 64).roll(1, 0)})
+    graphs.accelerate(decoder, reference)
+    assert not decoder.graphs and "without CUDA graphs: its logits differ" in caplog.text
     reference.check(decoder)
