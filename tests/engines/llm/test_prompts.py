@@ -45,6 +45,7 @@ def test_max_tokens_is_cut_to_the_room_that_the_prompt_leaves():
         ("lone \ud800", {}, "not valid Unicode"),
         (Chat([{"role": "user"}]), {}, "'content': str"),
         (Choice("a", []), {}, "list of strings"),
+        (Choice([9], ["a"]), {}, "must be a str or a Chat"),
         (Choice("a", "yes"), {}, "list of strings"),
         (Choice("a", ["1" * 50]), {}, "longest option"),
         (Choice("a", ["b"]), {"temperature": 1}, "only the option adapter"),

@@ -66,3 +66,9 @@ def test_an_adapter_that_does_not_fit_fails_alone(model, lora, message, tmp_path
         refused, base = worker.map_sync([Row(PROMPT, adapter=tmp_path), PROMPT], max_tokens=4, return_exceptions=True)
     assert isinstance(refused, RecordError) and message in str(refused)
     assert base.token_ids == greedy(tiny_model(), PROMPT, 4)
+
+
+@pytest.mark.parametrize("name", ["x" * 5000, "~no-such-user/lora"], ids=["too long", "no such home"])
+def test_a_name_that_can_be_no_folder_is_the_records_fault(name):
+    with worker_for(tiny_model()) as worker, pytest.raises(RecordError, match="neither a folder"):
+        worker.run_sync(PROMPT, adapter=name)

@@ -1,6 +1,7 @@
 """Finding the folder of a LoRA adapter."""
 
 import json
+import os
 from pathlib import Path
 
 from ...errors import RecordError
@@ -13,8 +14,8 @@ def adapter_folder(adapter: str) -> Path:
 
     A wrong name is a `RecordError`. A hub that can't be reached raises its own error, since trying again can help.
     """
-    folder = Path(adapter).expanduser()
-    if not folder.is_dir():
+    folder = Path(os.path.expanduser(adapter))  # pathlib's own methods raise for some wrong names
+    if not os.path.isdir(folder):
         folder = _download(adapter)
     try:
         kind = json.loads((folder / _CONFIG).read_text())["peft_type"]

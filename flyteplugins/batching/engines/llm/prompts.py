@@ -68,6 +68,8 @@ class Prompts:
         texts = choice.options
         if not isinstance(texts, list | tuple) or not texts or not all(isinstance(t, str) and t for t in texts):
             raise RecordError(f"a Choice's options must be a list of strings, none of them empty, not {texts!r:.80}")
+        if isinstance(choice.prompt, list):
+            raise RecordError("a Choice's prompt must be a str or a Chat, not a list")
         text, prompt = self._encode(choice.prompt)
         endings = [self._ending(text[-_CONTEXT_CHARS:] if self._continues else "", option) for option in texts]
         longest = len(self._checked(prompt)) + max(map(len, endings))
