@@ -6,7 +6,7 @@ from typing import Any, Generic, NoReturn, Self, TypeVar
 
 from .closed import ClosedDrain
 from .costs import checked_cost, estimate
-from .entries import Entry, Request
+from .entries import Entry
 from .faults import is_interruption
 from .keys import by_value
 from .queue import Queue
@@ -114,7 +114,7 @@ class DynamicBatcher(Generic[RecordT, ResultT]):
         exclusive: bool = False,
     ) -> list[asyncio.Future[ResultT]]:
         """Queue records as one request, and return a future for each."""
-        request, rows = Request(exclusive or self._settings.mode == "serial"), list(records)
+        request, rows = self._queue.request(exclusive), list(records)
         if request.loop is not self._open_on:
             self._refuse()
         stated = costs_for(rows, estimated_cost)

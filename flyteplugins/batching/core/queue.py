@@ -60,12 +60,16 @@ class Queue:
             self._room.capacity = settings.capacity
             self._release_room(())
 
+    def request(self, exclusive: bool, keep_context: bool = False) -> Request:
+        """A new request. In serial mode every one is exclusive."""
+        return Request(exclusive or self.settings.mode == "serial", keep_context)
+
     def request_for_one(self, exclusive: bool, keep_context: bool = False) -> Request:
         """The request of a `submit`. A loop of them shares one object where it can, which is much quicker."""
         latest = self._announcing
         if latest is not None and latest.is_burst and not exclusive and latest.goes_on():
             return latest
-        request = Request(exclusive or self.settings.mode == "serial", keep_context)
+        request = self.request(exclusive, keep_context)
         request.is_burst = not (request.exclusive or keep_context or request.trace or self.settings.max_batch_requests)
         return request
 

@@ -62,7 +62,7 @@ class Host:
         self.state: State = "unloaded"
         self.closing: asyncio.Task[None] | None = None
         self.feeding: set[Request] = set()
-        """Requests that are still putting their rows in. Closing waits for them."""
+        """Requests that may have more rows to put in. Closing waits for them."""
         self.open_blocks = 0
         self.pid = os.getpid()
         self._error: str | None = None

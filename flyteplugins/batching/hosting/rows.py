@@ -18,7 +18,7 @@ def open_request(
     host: Host, options: dict[str, Any], costs: Sequence[int | None] | None = None
 ) -> tuple[Request, MakeEntry]:
     """A request of many rows, and how to make their entries."""
-    request = Request(options.pop("exclusive", False) or host.queue.settings.mode == "serial", host.engine.has_hooks)
+    request = host.queue.request(options.pop("exclusive", False), host.engine.has_hooks)
     callers_key = options.pop("key", None)
     options = snapshot(options)
     options_key: Hashable = _UNCHECKED
